@@ -1,0 +1,242 @@
+"""Every setting, with its default and its check. docs/config.md explains them."""
+
+import math
+import os
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar
+
+DEFAULT_TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MAX_NODES = 1024
+
+
+class Section:
+    """A group of settings whose errors name the key as the user types it."""
+
+    section: ClassVar[str]
+
+    def _check(self, key: str, holds: bool, must: str) -> None:
+        if not holds:
+            raise ValueError(f"{self.section}.{key}={getattr(self, key)} must be {must}")
+
+    def _one_of(self, key: str, *choices: str | None) -> None:
+        self._check(key, getattr(self, key) in choices, "one of " + ", ".join(filter(None, choices)))
+
+    def _at_least(self, low: float, *keys: str) -> None:
+        for key in keys:
+            value = getattr(self, key)
+            self._check(key, value is None or low <= value < math.inf, f"at least {low}")
+
+    def _positive(self, *keys: str) -> None:
+        for key in keys:
+            value = getattr(self, key)
+            self._check(key, value is None or 0 < value < math.inf, "above 0")
+
+
+@dataclass
+class TargetConfig(Section):
+    section: ClassVar[str] = "target"
+
+    name: str | None = None  # None: the checkpoint's or store's own, else DEFAULT_TARGET
+    device: str = "auto"
+    dtype: str = "auto"  # float32 on a CPU, the model's own on a GPU
+    kernel: str = "auto"
+    pack: bool = True  # fused, pre-packed weights on a CPU
+    compile: bool | None = None  # None: with packed weights, where there is a C++ compiler
+    device_map: Any = None  # as transformers takes it: "auto", or module names to devices
+    max_memory: dict[Any, Any] | None = None
+    offload_folder: str | None = None
+    tensor_parallel: int = 1  # ranks that share one copy of the target
+    trust_remote_code: bool = False
+    template_args: dict[str, Any] | None = None  # for the chat template; None: the checkpoint's own
+
+    def __post_init__(self) -> None:
+        self._one_of("dtype", "auto", "float32", "bfloat16", "float16")
+        self._one_of("kernel", "auto", "flash_attn", "torch_flash", "sdpa", "dense")
+        self._at_least(1, "tensor_parallel")
+        self._check("device_map", self.tensor_parallel == 1 or not self.device_map, "unset with tensor_parallel")
+
+    @classmethod
+    def of(cls, target: "str | os.PathLike | TargetConfig | None") -> "TargetConfig":
+        return target if isinstance(target, TargetConfig) else cls(name=None if target is None else str(target))
+
+    def filled(self, name: str, template_args: dict[str, Any] | None) -> "TargetConfig":
+        """With what a head or a store remembers, wherever the user has said nothing."""
+        given = self.template_args
+        return replace(self, name=self.name or name, template_args=template_args if given is None else given)
+
+
+@dataclass
+class HeadConfig(Section):
+    section: ClassVar[str] = "head"
+
+    kind: str = "eagle3"
+    hidden_size: int | None = None  # None: the target's
+    intermediate_size: int | None = None  # None: the target's, scaled with the width
+    layers: int = 1
+    # The rest is for EAGLE-3 only.
+    taps: list[int] | None = None  # None: the inputs of layers 2, L // 2 and L - 3
+    draft_vocab_size: int | None = None  # None: a sixth of the target's, from 4,096 to 32,000
+    fc_norm: bool | None = None  # None: true
+    norm_output: bool | None = None  # None: true
+    norm_before_fc: bool | None = None  # None: false
+    norm_before_residual: bool | None = None  # None: false
+
+    def __post_init__(self) -> None:
+        self._one_of("kind", "eagle1", "eagle3")
+        self._at_least(1, "hidden_size", "intermediate_size", "layers", "draft_vocab_size")
+        if self.kind == "eagle1":
+            norms = ("fc_norm", "norm_output", "norm_before_fc", "norm_before_residual")
+            for key in ("taps", "draft_vocab_size", *norms):
+                self._check(key, not getattr(self, key), "left out for head=eagle1")
+
+
+@dataclass
+class SourceConfig(Section):
+    """Where conversations come from."""
+
+    path: str | None = None
+    subset: str | None = None
+    split: str | None = None
+    streaming: bool = True  # false: download a hub data set into the cache first
+    columns: dict[str, str] = field(default_factory=dict)  # our name -> the file's
+    limit: int | None = None
+    turns: int | None = None  # keep the first so many user turns of each conversation
+
+    def __post_init__(self) -> None:
+        self._at_least(1, "limit", "turns")
+
+
+@dataclass
+class PromptsConfig(SourceConfig):
+    section: ClassVar[str] = "prompts"
+
+
+@dataclass
+class DataConfig(SourceConfig):
+    section: ClassVar[str] = "data"
+
+    mix: list[dict[str, Any]] = field(default_factory=list)  # sources, each with a path and a weight
+    answers: str = "rewrite"
+    online: bool | None = None  # None: online for given conversations, stored for the target's own
+    minutes: float | None = None  # stop writing data after this long
+    max_length: int = 2048
+    max_new_tokens: int = 256
+    temperature: float = 0.0
+    heldout: int = 32
+    max_rejects: float = 0.2
+    batch_size: int = 128
+    shard_rows: int = 128
+    dtype: str = "bfloat16"
+    max_gib: float | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._one_of("answers", "rewrite", "keep")
+        self._one_of("dtype", "bfloat16", "float32")
+        self._at_least(0, "temperature", "heldout")
+        self._at_least(1, "max_new_tokens", "batch_size", "shard_rows")
+        self._at_least(4, "max_length")
+        self._positive("minutes", "max_gib")
+        self._check("max_rejects", 0 <= self.max_rejects <= 1, "a share from 0 to 1")
+        self._check("mix", not (self.mix and self.path), "empty when data.path is given")
+
+
+@dataclass
+class TrainConfig(Section):
+    section: ClassVar[str] = "train"
+
+    # Whichever limit comes first ends the run. With none, it takes DEFAULT_EPOCHS.
+    max_steps: int | None = None
+    minutes: float | None = None
+    epochs: float | None = None
+    batch_tokens: int = 1024
+    accumulation: int = 1
+    learning_rate: float | None = None  # None: scaled inversely with the head's width
+    warmup: float = 0.03  # share of the run
+    weight_decay: float = 0.1
+    clip: float = 1.0
+    unroll: int | None = None  # None: the head kind's recipe, as for losses and noise
+    step_decay: float = 0.8  # unroll step k weighs step_decay ** k
+    losses: dict[str, float] = field(default_factory=dict)
+    noise: float | None = None
+    train_output: bool | None = None  # None: only a narrow head trains its output layer
+    precision: str = "auto"
+    gradient_checkpointing: bool = False
+    eval_depth: int = 5
+    evaluations: int = 10
+    save_minutes: float = 5.0
+
+    def __post_init__(self) -> None:
+        self._at_least(1, "max_steps", "batch_tokens", "accumulation", "unroll", "eval_depth", "evaluations")
+        self._positive("minutes", "epochs", "learning_rate", "clip", "step_decay")
+        self._at_least(0, "weight_decay", "noise", "save_minutes")
+        self._check("warmup", 0 <= self.warmup < 1, "a share from 0 to 1")
+        self._one_of("precision", "auto", "float32", "bfloat16")
+
+
+@dataclass
+class TrackerConfig(Section):
+    """Where metrics go besides the run's own log."""
+
+    section: ClassVar[str] = "tracker"
+
+    kind: str = "none"
+    project: str = "drafthead"
+    name: str | None = None
+
+    def __post_init__(self) -> None:
+        self._one_of("kind", "none", "wandb", "tensorboard")
+
+
+@dataclass
+class DecodeConfig(Section):
+    section: ClassVar[str] = "decode"
+
+    mode: str = "auto"
+    depth: int | None = None  # draft levels; None: the mode's own
+    nodes: int = 60  # dynamic_tree and auto: the most nodes to verify, root included
+    branches: int | None = None  # dynamic_tree and auto: children per node and nodes expanded per level
+    paths: list[Any] | None = None  # static_tree: each node as its child ranks; None: EAGLE-1's tree
+    window: int | None = None  # the head attends to this many recent tokens
+    lookup: bool = False
+    lookup_tokens: int = 8
+    batch_size: int = 1
+    prefill_chunk: int = 512
+    max_new_tokens: int = 256
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    stop: list[str] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self._one_of("mode", "auto", "chain", "static_tree", "dynamic_tree", "plain")
+        self._at_least(0, "depth", "temperature", "top_k")
+        self._at_least(1, "nodes", "branches", "window", "lookup_tokens")
+        self._at_least(1, "batch_size", "prefill_chunk", "max_new_tokens")
+        for key, most in (("depth", 64), ("branches", 64), ("lookup_tokens", 64), ("nodes", MAX_NODES)):
+            self._check(key, (getattr(self, key) or 0) <= most, f"at most {most}")
+        self._check("top_p", 0 < self.top_p <= 1, "above 0 and at most 1")
+        self._check("min_p", 0 <= self.min_p <= 1, "from 0 to 1")
+        self._positive("repetition_penalty")
+        self.stop = [self.stop] if isinstance(self.stop, str) else list(self.stop or ())
+        self._check("stop", all(isinstance(text, str) and text for text in self.stop), "non-empty strings")
+        if self.paths is not None:
+            self._check("paths", self.mode == "static_tree", "left out unless decode=static_tree")
+            _check_paths(self.paths)
+
+
+def _check_paths(paths: list[Any]) -> None:
+    if not 0 < len(paths) < MAX_NODES:
+        raise ValueError(f"decode.paths must list from 1 to {MAX_NODES - 1} nodes, such as [[0],[1],[0,0]]")
+    for path in paths:
+        ranks = path if isinstance(path, list | tuple) else ()
+        if not ranks or not all(type(rank) is int and 0 <= rank < 64 for rank in ranks):
+            raise ValueError(f"decode.paths: {path!r} is not a list of child ranks from 0 to 63, such as [0,1]")
+    nodes = [tuple(path) for path in paths]
+    for node in nodes:
+        if nodes.count(node) > 1:
+            raise ValueError(f"decode.paths: {list(node)} is given twice")
+        if len(node) > 1 and node[:-1] not in nodes:
+            raise ValueError(f"decode.paths: {list(node)} lacks its parent {list(node[:-1])}")

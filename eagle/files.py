@@ -1,0 +1,59 @@
+"""Writing files so that a kill at any moment leaves either the old one or the new one."""
+
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+
+@contextmanager
+def atomic(path: Path) -> Iterator[Path]:
+    """Yields a scratch path beside `path`, which takes its place when the block ends."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    scratch = path.with_name(f".{path.name}.partial")
+    try:
+        yield scratch
+        with scratch.open("rb+") as file:
+            os.fsync(file.fileno())
+        scratch.replace(path)
+    finally:
+        scratch.unlink(missing_ok=True)
+
+
+def write_json(path: Path, value: Any) -> None:
+    with atomic(path) as scratch:
+        scratch.write_text(json.dumps(value, indent=2) + "\n")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        value = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise ValueError(f"{path} is not valid JSON: {error}") from error
+    if not isinstance(value, dict):
+        raise ValueError(f"{path} must hold a JSON object")
+    return value
+
+
+def check_version(found: Any, known: int, what: Path) -> None:
+    if found != known:
+        raise ValueError(f"{what} has format version {found}, and this release reads {known}: upgrade drafthead")
+
+
+def changed_settings(old: dict[str, Any], new: dict[str, Any], prefix: str = "") -> list[str]:
+    """The dotted keys that differ, each with both values. A key that only a later release knows is no change."""
+    changes, new = [], json.loads(json.dumps(new))
+    for key in old.keys() & new.keys():
+        before, now = old[key], new[key]
+        if isinstance(before, dict) and isinstance(now, dict) and not prefix:
+            changes += changed_settings(before, now, f"{key}.")
+        elif before != now:
+            changes.append(f"{prefix}{key} was {before} and is now {now}")
+    return sorted(changes)
+
+
+def free_bytes(path: Path) -> int:
+    return shutil.disk_usage(next(p for p in (path.resolve(), *path.resolve().parents) if p.exists())).free

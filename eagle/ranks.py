@@ -1,0 +1,39 @@
+"""This process's place among those that a launcher started."""
+
+import os
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+
+class Ranks:
+    """A replica is one copy of the target: one rank, or all of them under tensor parallelism."""
+
+    def __init__(self, tensor_parallel: bool = False) -> None:
+        self.tensor_parallel = tensor_parallel
+        if int(os.environ.get("WORLD_SIZE", 1)) > 1 and not dist.is_initialized():
+            if torch.cuda.is_available():
+                torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)))
+            # Ranks can wait long for each other while they write data.
+            backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
+            dist.init_process_group(backend, timeout=timedelta(hours=12))
+        self.rank, self.count = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+        self.main = self.rank == 0
+        self.replica, self.replicas = (0, 1) if self.tensor_parallel else (self.rank, self.count)
+        self.leads_replica = self.main or not self.tensor_parallel
+
+    def wait(self) -> None:
+        self.total([0])
+
+    def total(self, values: list[float]) -> list[float]:
+        """Each value, summed over all ranks."""
+        if self.count == 1:
+            return values
+        summed = torch.tensor(values, dtype=torch.float64)
+        dist.all_reduce(summed)
+        return summed.tolist()
+
+    def agree(self, decision: bool) -> bool:
+        """The ranks of one replica must take the same steps, whatever their clocks say."""
+        return self.total([decision])[0] > 0 if self.tensor_parallel else decision

@@ -1,0 +1,6 @@
+"""A stock transformers model behind one small interface."""
+
+from eagle.target.loading import load_target, read_config
+from eagle.target.model import Target
+
+__all__ = ["Target", "load_target", "read_config"]

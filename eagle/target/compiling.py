@@ -1,0 +1,70 @@
+"""Compiles the arithmetic between a layer's matrix products: norms, rotations, activations, residuals.
+
+Packed products and attention stay outside the compiled code, as operators that it calls blindly. One
+graph then serves every layer, batch size, tree and cache, and nothing recompiles while decoding.
+"""
+
+import os
+import shutil
+from collections.abc import Callable, Iterable
+from functools import partial
+from types import FunctionType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from eagle.attention import Attend
+
+_library = torch.library.Library("drafthead", "DEF")
+_library.define("linear(Tensor x, Tensor handle, int width) -> Tensor")
+_library.define("attend(Tensor query, Tensor key, Tensor value, Tensor handle) -> Tensor")
+_library.impl("linear", lambda x, handle, width: handle.function(x), "CompositeExplicitAutograd")
+_library.impl("attend", lambda q, k, v, handle: handle.function(q, k, v), "CompositeExplicitAutograd")
+torch.library.register_fake("drafthead::linear", lambda x, handle, width: x.new_empty(*x.shape[:-1], width))
+torch.library.register_fake("drafthead::attend", lambda q, k, v, handle: q.new_empty(q.shape))
+
+
+def make_handle(function: Callable[..., Tensor]) -> Tensor:
+    """An empty tensor that carries a function into a graph, whose inputs can only be tensors."""
+    handle = torch.empty(0)
+    vars(handle)["function"] = function
+    return handle
+
+
+class OpaqueAttention:
+    """An `Attend` that compiled code can call."""
+
+    def __init__(self, attend: Attend) -> None:
+        self.attend, self.handle = attend, make_handle(attend)
+
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        if torch.compiler.is_compiling():
+            return torch.ops.drafthead.attend(query, key, value, self.handle)
+        return self.attend(query, key, value)
+
+
+def wanted(setting: bool | None, layers: nn.Module, packed: bool) -> bool:
+    """Resolve `target.compile`. Unpacked matrices are experts, whose routing does not fit in one graph."""
+    compiler = shutil.which(os.environ.get("CXX", "g++"))
+    if setting and not compiler:
+        raise ValueError("target.compile=true needs a C++ compiler: install g++ or set CXX")
+    if setting is None:
+        return packed and compiler is not None and all(weight.dim() < 2 for weight in layers.parameters())
+    return setting
+
+
+def _call(forward: Callable, *args: Any, **kwargs: Any) -> Any:
+    return forward(*args, **kwargs)
+
+
+def compile_modules(modules: Iterable[nn.Module], run: Callable[[int], object]) -> None:
+    """Compile each module's `forward` in place. `run(size)` makes a pass over that many tokens."""
+    # torch keeps graphs per code object and stops at eight, so each model gets a code object of its own.
+    call = FunctionType(_call.__code__.replace(), globals())
+    options: dict[str, Any] = {"size_asserts": False, "alignment_asserts": False, "cpp.threads": 1}
+    compiled = torch.compile(call, fullgraph=True, options=options)
+    for module in modules:
+        module.forward = partial(compiled, module.forward)
+    run(1)  # one token is a graph of its own; the second size makes the general one
+    run(7)

@@ -1,0 +1,98 @@
+"""From a name to a `Target`."""
+
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    PreTrainedConfig,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+)
+
+from eagle.config import DEFAULT_TARGET, TargetConfig
+from eagle.ranks import Ranks
+from eagle.target.chat import Chat
+from eagle.target.model import Target
+
+
+def canonical_name(settings: TargetConfig) -> str:
+    """A head remembers this name, and must find its target from any working directory."""
+    path = Path(name := settings.name or DEFAULT_TARGET).expanduser()
+    return str(path.resolve()) if path.is_dir() else name
+
+
+def read_config(settings: TargetConfig) -> PreTrainedConfig:
+    """The target's config alone, which is enough to check a job before any weights are read."""
+    name = canonical_name(settings)
+    try:
+        config = AutoConfig.from_pretrained(name, trust_remote_code=settings.trust_remote_code)
+    except (OSError, ValueError) as error:
+        cause = str(error).strip().splitlines()[0]
+        raise ValueError(f"target.name={name} is not a model folder or hub id that loads: {cause}") from error
+    if config.is_encoder_decoder:
+        raise ValueError(f"{name} is an encoder-decoder model; a target must be decoder-only")
+    return config
+
+
+def load_model(settings: TargetConfig) -> PreTrainedModel:
+    """The stock model, placed by transformers' own means."""
+    config, device = read_config(settings), _device(settings.device)
+    if getattr(config, "quantization_config", None):
+        raise ValueError(f"{settings.name} is quantised, which is not supported; use its 16-bit original")
+    placement: dict[str, Any] = {"device_map": device}
+    if settings.device_map:
+        memory = settings.max_memory and {int(k) if str(k).isdigit() else k: v for k, v in settings.max_memory.items()}
+        placement = {"device_map": settings.device_map, "max_memory": memory, "offload_folder": settings.offload_folder}
+    if settings.tensor_parallel > 1:
+        placement = {"distributed_config": _tensor_parallel(settings.tensor_parallel, config.get_text_config())}
+    if not sys.stderr.isatty():
+        transformers.logging.disable_progress_bar()
+    return AutoModelForCausalLM.from_pretrained(
+        canonical_name(settings),
+        config=config,
+        dtype="float32" if settings.dtype == "auto" and device.type == "cpu" else settings.dtype,
+        trust_remote_code=settings.trust_remote_code,
+        **placement,
+    )
+
+
+def load_chat(settings: TargetConfig) -> Chat:
+    """The tokenizer alone, for reading token ids."""
+    return Chat(_tokenizer(settings), frozenset(), settings.template_args)
+
+
+def load_target(settings: TargetConfig) -> Target:
+    Ranks()  # under a launcher, this picks the process's own GPU
+    return Target(load_model(settings), _tokenizer(settings), settings, canonical_name(settings))
+
+
+def _tokenizer(settings: TargetConfig) -> PreTrainedTokenizerBase:
+    return AutoTokenizer.from_pretrained(canonical_name(settings), trust_remote_code=settings.trust_remote_code)
+
+
+def _tensor_parallel(size: int, config: PreTrainedConfig) -> Any:
+    from transformers.distributed import DistributedConfig
+
+    for key in ("num_attention_heads", "num_key_value_heads"):
+        if (heads := getattr(config, key, None) or size) % size:
+            raise ValueError(f"target.tensor_parallel={size} does not divide the target's {key}, which is {heads}")
+    if (count := Ranks().count) != size:
+        raise ValueError(f"target.tensor_parallel={size} needs as many ranks, not {count}: launch with torchrun")
+    return DistributedConfig(tp_size=size)
+
+
+def _device(name: str) -> torch.device:
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    kind, _, index = name.partition(":")
+    if name == "cpu":
+        return torch.device("cpu")
+    if kind == "cuda" and (index or "0") in map(str, range(torch.cuda.device_count())):
+        return torch.device("cuda", int(index or torch.cuda.current_device()))
+    raise ValueError(f"target.device={name} is not on this machine ({torch.cuda.device_count()} CUDA devices)")

@@ -1,0 +1,176 @@
+"""The target: a stock transformers model that takes its attention from the caller."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from eagle.attention import CachedAttention, KVCache, causal, choose_kernel, describe_kernel
+from eagle.config import TargetConfig
+from eagle.target import bridge, compiling, packing
+from eagle.target.chat import Chat
+from eagle.target.check import Reference
+
+
+class Target:
+    """Wraps `model` and takes it over: from here on it runs only through this class.
+
+    A tap b is the residual stream entering layer b, counted from 0. The tap `final`, which equals the
+    number of layers, is the last state after the final norm. Both match transformers' `hidden_states[b]`.
+    """
+
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        tokenizer: PreTrainedTokenizerBase,
+        settings: TargetConfig | None = None,
+        name: str | None = None,
+    ) -> None:
+        self.settings = settings or TargetConfig()
+        self.name = name or model.name_or_path or type(model).__name__
+        self.model = model.eval().requires_grad_(False)
+        self.config = model.config.get_text_config()
+        self.device, self.dtype = bridge.input_device(model), model.dtype
+        self.kernel = choose_kernel(self.settings.kernel, self.device, self.dtype)
+        self.final: int = self.config.num_hidden_layers
+        self.max_positions = context_limit(self.config)
+        ends = model.generation_config.eos_token_id
+        ends = tokenizer.eos_token_id if ends is None else ends
+        self.end_tokens = frozenset(ends if isinstance(ends, list | tuple) else [ends]) - {None}
+        self.chat = Chat(tokenizer, self.end_tokens, self.settings.template_args)
+        self.embedding: nn.Module = model.get_input_embeddings()
+        self.output: nn.Module = model.get_output_embeddings()
+        self.decoding_output = self.output  # the packed twin, once tuned; gradients need `output`
+        self.tuning: list[str] | None = None
+        try:
+            self._decoder = model.get_decoder()
+            self._reference = Reference(self)
+            with torch.inference_mode():
+                self.specs = bridge.connect(model)
+            self.layers = next(
+                module
+                for module in self._decoder.modules()
+                if isinstance(module, nn.ModuleList) and len(module) == self.final
+            )
+            self._reference.check(self)
+        except ValueError as error:
+            raise ValueError(f"{self.name} ({type(model).__name__}) cannot be a target: {error}") from error
+        self.vocab_size, self.fingerprint = self._reference.vocab_size, self._reference.fingerprint
+
+    @torch.inference_mode()
+    def forward(
+        self, tokens: Tensor, attention: CachedAttention, taps: Sequence[int] = ()
+    ) -> tuple[Tensor, Tensor]:
+        """tokens [B, S] -> the final state [B, S, H] and the features at `taps` [B, S, len(taps) * H]."""
+        states: dict[int, Tensor] = {}
+
+        def read(tap: int, _: nn.Module, args: tuple, kwargs: dict[str, Any]) -> None:
+            states[tap] = args[0] if args else kwargs["hidden_states"]
+
+        hooks = [
+            self.layers[tap].register_forward_pre_hook(partial(read, tap), with_kwargs=True)
+            for tap in taps
+            if tap != self.final
+        ]
+        try:
+            # Rows lie end to end: only attention tells them apart, and compiled layers see one free size.
+            # Near the context limit a node can lie past it. Its result is never used.
+            states[self.final] = final = self._decoder(
+                tokens.reshape(1, -1),
+                position_ids=attention.positions.clamp(max=self.max_positions - 1).view(1, -1),
+                use_cache=False,
+                attend=compiling.OpaqueAttention(attention),
+            )[0]
+        finally:
+            for hook in hooks:
+                hook.remove()
+        features = torch.cat([states[tap].to(final.device) for tap in taps], -1) if taps else final[..., :0]
+        return final[0].unflatten(0, tokens.shape), features[0].unflatten(0, tokens.shape)
+
+    def prefill(
+        self, cache: KVCache, row: int, tokens: Sequence[int], taps: Sequence[int] = ()
+    ) -> tuple[Tensor, Tensor]:
+        """Append tokens to a cache row. Returns the final state [S, H] and the features [S, len(taps) * H]."""
+        attention = CachedAttention(cache, self.kernel, causal(1, len(tokens), self.device), row)
+        final, features = self.forward(torch.tensor([tokens], device=self.device), attention, taps)
+        cache.advance(row, [len(tokens)])
+        return final[0], features[0]
+
+    def logits(self, final: Tensor) -> Tensor:
+        return self.finish_logits(self.decoding_output(final))
+
+    def finish_logits(self, logits: Tensor) -> Tensor:
+        """The output layer's result in fp32, with the scale or cap that some models apply after it."""
+        logits, settings = logits.float(), vars(self.config)
+        if scale := settings.get("logit_scale"):
+            logits = logits * scale
+        if divisor := settings.get("logits_scaling"):
+            logits = logits / divisor
+        if cap := settings.get("final_logit_softcapping"):
+            logits = torch.tanh(logits / cap) * cap
+        return logits
+
+    @torch.no_grad()
+    def embedding_table(self) -> Tensor:
+        """[V, H], as the layers receive it: with the scale that some models apply."""
+        return self.embedding(torch.arange(self.config.vocab_size, device=self.device))
+
+    @torch.no_grad()
+    def output_weights(self) -> tuple[Tensor, Tensor]:
+        """The output layer's weight [V, H] and bias [V], on the target's first device."""
+        identity = torch.eye(self.config.hidden_size, dtype=self.dtype, device=self.device)
+        bias, weight = self.output(torch.zeros_like(identity[:1])).to(self.device), self.output.weight
+        if type(weight) is not nn.Parameter or weight.is_meta or len(weight) != bias.shape[1]:
+            # A placeholder under offload, a shard under tensor parallelism: only a call gives the truth.
+            weight = torch.cat([self.output(rows).to(self.device) - bias for rows in identity.split(512)]).T
+        return weight.detach().to(self.device), bias[0]
+
+    def tune(self) -> None:
+        """Apply the speed passes that suit this machine, once, and check the result against the stock model."""
+        if self.tuning is not None:
+            return
+        self.tuning = []
+
+        def run(size: int = 2) -> None:
+            self.prefill(KVCache(self.specs), 0, [0] * size)
+
+        packed = self.settings.pack and packing.supports(self.model)
+        if packed:
+            self.tuning += packing.pack_linears(self.layers, run)
+            self.decoding_output = packing.PackedLinear([self.output])
+        if compiling.wanted(self.settings.compile, self.layers, packed):
+            with torch.inference_mode():
+                compiling.compile_modules(self.layers, run)
+            self.tuning.append("compiled layers")
+        self._reference.check(self)
+
+    def describe(self) -> dict[str, Any]:
+        """What runs, for reports."""
+        return {
+            "target": self.name,
+            "dtype": str(self.dtype).removeprefix("torch."),
+            "kernel": describe_kernel(self.kernel, self.specs),
+            "tuning": self.tuning or [],
+        }
+
+
+def rotary_settings(config: Any) -> dict[str, Any]:
+    """The rotary parameters, of the full-attention layers where layers differ; empty without rotary."""
+    rotary = getattr(config, "rope_parameters", None) or {}
+    return dict(rotary.get("full_attention", rotary) or {})
+
+
+def context_limit(config: Any) -> int:
+    """How many positions the target handles exactly."""
+    limit = getattr(config, "max_position_embeddings", None) or 2**20
+    rotary = rotary_settings(config)
+    original = rotary.get("original_max_position_embeddings") or limit
+    if rotary.get("rope_type") == "yarn":
+        limit = max(limit, int(original * (rotary.get("factor") or 1)))
+    # Past these lengths a token's result depends on the longest row of its pass, or on a chunked mask.
+    if rotary.get("rope_type") == "longrope":
+        limit = min(limit, original)
+    return min(limit, getattr(config, "attention_chunk_size", None) or limit)
