@@ -1,0 +1,40 @@
+"""Making a head, and giving a new one its start from the target's weights."""
+
+import torch
+from torch import Tensor
+
+from eagle.heads.architecture import Architecture
+from eagle.heads.base import Head
+from eagle.heads.eagle1 import Eagle1
+from eagle.heads.eagle3 import Eagle3
+from eagle.target import Target
+
+
+def build_head(arch: Architecture) -> Head:
+    """The module alone, with random weights and no target."""
+    return Eagle1(arch) if arch.kind == "eagle1" else Eagle3(arch)
+
+
+@torch.no_grad()
+def new_head(arch: Architecture, target: Target, counts: Tensor | None = None) -> Head:
+    """An fp32 head ready to train. `counts` [V] says how often each token is supervised."""
+    head = build_head(arch).to(target.device)
+    head.attach(target)
+    counts = torch.zeros(arch.vocab_size) if counts is None else counts
+    # The sort is stable, so unseen tokens fill up in id order, which for most tokenizers is by frequency.
+    frequent = counts.argsort(descending=True, stable=True).to(target.device)
+    kept = frequent[: arch.draft_vocab_size].sort().values
+    head.d2t.copy_(kept - torch.arange(len(kept), device=target.device))
+
+    if arch.own_embedding:
+        table = target.embedding_table().float()
+        head.embed_tokens.weight.copy_(table @ _principal_axes(table, arch.hidden_size))
+    if isinstance(head, Eagle3):
+        rows = target.output_weights()[0][kept].float()
+        head.lm_head.weight.copy_(rows @ _principal_axes(rows, arch.hidden_size) if arch.narrow else rows)
+    return head
+
+
+def _principal_axes(rows: Tensor, count: int) -> Tensor:
+    """[width, count]: the directions that keep the most of what tells the rows apart."""
+    return torch.linalg.eigh(rows.T.cov()).eigenvectors[:, -count:]

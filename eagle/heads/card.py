@@ -1,0 +1,47 @@
+"""The model card of an exported head."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from eagle.heads.architecture import Architecture
+
+
+def model_card(
+    arch: Architecture, target: str, record: dict[str, Any], metrics: dict[str, Any] | None, command: str
+) -> str:
+    kind = "EAGLE-1" if arch.kind == "eagle1" else "EAGLE-3"
+    # The hub accepts only its own ids as a base model.
+    base = [] if Path(target).exists() else [f"base_model: {json.dumps(target)}"]
+    recipe = [f"- {key}: {value}" for key, value in record.get("recipe", {}).items()]
+    return "\n".join(
+        [
+            *("---", *base, f"tags: [speculative-decoding, {arch.kind}]", "---", ""),
+            f"# {kind} head for {target}",
+            "",
+            f"A draft head of width {arch.hidden_size} with {arch.layers} layer(s) and a draft vocabulary of "
+            f"{arch.draft_vocab_size:,}. It reads the target's hidden states {list(arch.taps)}.",
+            *("", "## Recipe", "", *(recipe or ["Not recorded: the head was not trained with drafthead."])),
+            *("", "## Acceptance length", "", *(_measurements(record, metrics) or ["Not measured."])),
+            *("", "## Serving", "", "From the folder that holds this one:", "", "```sh", command, "```", ""),
+        ]
+    )
+
+
+def _measurements(record: dict[str, Any], metrics: dict[str, Any] | None) -> list[str]:
+    lines = []
+    if (heldout := record.get("heldout", {})).get("acceptance_length"):
+        lines.append(
+            f"- {heldout['acceptance_length']:.2f} on answers held out from its training data "
+            f"(greedy, chain of {heldout['depth']})"
+        )
+    if metrics is not None:
+        if not {"acceptance_length", "decode", "prompts"} <= metrics.keys():
+            raise ValueError("metrics= must name a metrics.json that drafthead eval wrote")
+        decode, prompts = metrics["decode"], Path(metrics["prompts"]["path"] or "the built-in prompts").name
+        speed = f", {metrics['speedup']:.2f}x plain decoding on {metrics['hardware']}" if metrics["speedup"] else ""
+        lines.append(
+            f"- {metrics['acceptance_length']:.2f} on {prompts} ({decode['mode']}, depth {decode['depth'] or 'default'}, "
+            f"temperature {decode['temperature']:g}, lookup {'on' if decode['lookup'] else 'off'}){speed}"
+        )
+    return lines

@@ -1,0 +1,134 @@
+import json
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from eagle import Engine, HeadConfig
+from eagle.attention import causal
+from eagle.decoding.drafter import Drafter, tune_head
+from eagle.heads import Checkpoint, derive_architecture, new_head, save_head
+from eagle.training.objective import unroll
+from tests import paper, tiny
+
+HEADS = [
+    {"kind": "eagle1"},
+    {"kind": "eagle1", "hidden_size": 32},
+    {"kind": "eagle1", "layers": 2},
+    {"kind": "eagle3", "draft_vocab_size": 64},
+    {"kind": "eagle3", "hidden_size": 32, "draft_vocab_size": 64},
+    {"kind": "eagle3", "fc_norm": False, "norm_output": False},
+    {"kind": "eagle3", "layers": 3, "taps": [0, 7], "norm_before_fc": True, "norm_before_residual": True},
+]
+TEXT = tiny.prompts(1, seed=5, longest=1)[0] + list(range(40, 51))
+DEPTH = 4
+
+
+def unrolled_logits(head, target, dense):
+    """[depth, row, vocabulary] for TEXT, which is packed between two other samples."""
+    batch = tiny.packed(target, head, [[5, 6, 7, 8], TEXT, [9, 8, 7]])
+    return head.logits(unroll(head, batch, batch.features, DEPTH, dense))[:, 3 : 3 + len(TEXT) - 1]
+
+
+@torch.inference_mode()
+def cached_logits(head, target, row):
+    """[depth, vocabulary]: drafting step by step from one prefix of TEXT, with its tokens forced."""
+    drafter, tokens = Drafter(head, target), torch.tensor([TEXT])
+    features = tiny.packed(target, head, [TEXT[: row + 2]]).features[None]
+    state, output = drafter.run(head.fuse(features), tokens[:, 1 : row + 2], causal(1, row + 1, target.device))
+    drafter.cache.advance(0, [row + 1])
+    outputs = [output[0, -1]]
+    for depth in range(1, DEPTH):
+        visible = torch.ones(1, 1, depth, dtype=torch.bool)
+        state, output = drafter.run(state[:, -1:], tokens[:, row + depth + 1, None], visible)
+        outputs.append(output[0, 0])
+    return head.logits(torch.stack(outputs))
+
+
+@pytest.mark.parametrize("kernel", ["sdpa", "torch_flash", "dense"])
+@pytest.mark.parametrize("settings", HEADS, ids=str)
+def test_unrolled_logits_equal_cached_logits_at_every_depth_before_and_after_saving(stock, settings, kernel, tmp_path):
+    target = tiny.target(stock, kernel=kernel)
+    head = tiny.head(target, **settings)
+    expected = unrolled_logits(head, target, dense=kernel == "dense")
+    save_head(head, target, tmp_path)
+    for module in (head, Checkpoint(tmp_path).load(target)):
+        for row in range(len(TEXT) - DEPTH):
+            torch.testing.assert_close(cached_logits(module, target, row), expected[:, row], atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("settings", HEADS, ids=str)
+def test_saved_heads_compute_what_the_papers_define(stock, target, settings, tmp_path):
+    head = tiny.head(target, **settings)
+    save_head(head, target, tmp_path)
+    weights, config = load_file(tmp_path / "model.safetensors"), json.loads((tmp_path / "config.json").read_text())
+    for row in (0, 1, 7):
+        expected = paper.draft_logits(weights, config, stock, TEXT[: row + 2], TEXT[row + 2 : row + 1 + DEPTH])
+        torch.testing.assert_close(cached_logits(head, target, row), expected, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("settings", HEADS[:5], ids=str)
+def test_a_packed_head_drafts_as_the_trained_one_does_within_16_bit_rounding(stock, settings):
+    target = tiny.target(stock, pack=True)
+    target.tune()
+    head = tiny.head(target, **settings)
+    expected = unrolled_logits(head, target, dense=True)[:, 5]
+    assert (cached_logits(tune_head(head, target), target, 5) - expected).norm() < 5e-3 * expected.norm()
+
+
+@pytest.mark.parametrize("kind", ["eagle1", "eagle3"])
+def test_a_full_width_head_holds_no_copy_of_the_targets_embedding(target, kind, tmp_path):
+    save_head(tiny.head(target, kind=kind), target, tmp_path)
+    head = Engine(target, Checkpoint(tmp_path).load(target)).head
+    names = set(load_file(tmp_path / "model.safetensors"))
+    assert head.part("embed_tokens") is target.embedding
+    assert "embed_tokens.weight" not in names
+    assert (head.part("lm_head") is target.output) == ("lm_head.weight" not in names) == (kind == "eagle1")
+
+
+@pytest.mark.parametrize("kind", ["eagle1", "eagle3"])
+def test_a_narrow_head_owns_an_embedding_projected_from_the_targets(target, kind):
+    head = new_head(derive_architecture(HeadConfig(kind, hidden_size=32), target.config), target)
+    narrow, full = head.state_dict()["embed_tokens.weight"], target.embedding.weight
+    projection = torch.linalg.lstsq(full, narrow).solution
+    torch.testing.assert_close(full @ projection, narrow, atol=1e-4, rtol=0)
+    torch.testing.assert_close(projection.T @ projection, torch.eye(32), atol=1e-4, rtol=0)
+
+
+def test_the_head_keeps_a_head_dimension_that_is_not_width_over_heads():
+    stock = tiny.model("qwen3", hidden_size=48, head_dim=32)
+    target = tiny.target(stock)
+    head = tiny.head(target)
+    assert head.state_dict()["layers.0.self_attn.q_proj.weight"].shape == (128, 96)
+    torch.testing.assert_close(cached_logits(head, target, 3), unrolled_logits(head, target, False)[:, 3], atol=1e-4, rtol=0)
+
+
+def test_the_draft_vocabulary_is_the_most_frequent_tokens_as_offsets(target, tmp_path):
+    counts = torch.zeros(tiny.VOCAB).index_fill(0, torch.tensor([200, 3, 7]), 5)
+    for size, offsets in ((3, [3, 6, 198]), (6, [0, 0, 0, 0, 3, 195])):  # the second is filled up from id 0
+        save_head(new_head(derive_architecture(HeadConfig(draft_vocab_size=size), target.config), target, counts), target, tmp_path)
+        saved = load_file(tmp_path / "model.safetensors")
+        assert saved["d2t"].tolist() == offsets
+        assert saved["t2d"].nonzero()[:, 0].tolist() == [j + offset for j, offset in enumerate(offsets)]
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"hidden_size": 50}, "hidden_size=50 is impossible: it must be a multiple of 16"),
+        ({"hidden_size": 128}, "at most the target's 64"),
+        ({"draft_vocab_size": 999}, "draft_vocab_size=999 exceeds the target's 264"),
+        ({"taps": [2, 4, 8]}, "from 0 to 7"),
+        ({"taps": [2, 2, 5]}, "without duplicates"),
+        ({"kind": "eagle1", "taps": [2]}, "left out for head=eagle1"),
+    ],
+)
+def test_impossible_heads_are_refused(stock, settings, message):
+    with pytest.raises(ValueError, match=message):
+        derive_architecture(HeadConfig(**settings), stock.config)
+
+
+@pytest.mark.parametrize(("layers", "taps"), [(32, (2, 16, 29)), (8, (2, 4, 5)), (4, (0, 2, 3)), (1, (0,))])
+def test_default_taps_never_collide(stock, layers, taps):
+    config = type(stock.config)(**stock.config.to_dict() | {"num_hidden_layers": layers})
+    assert derive_architecture(HeadConfig(), config).taps == taps
