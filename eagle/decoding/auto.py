@@ -1,0 +1,147 @@
+"""`decode=auto`: each draft is sized to give the most tokens per second, down to no draft at all.
+
+A tree's expected yield is the sum of its nodes' path probabilities, and time has a price: the tokens that
+the engine would write in it. A level is drafted, and a node verified, when it yields more than it costs.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from eagle.decoding.costs import Costs
+from eagle.decoding.sequence import Row, Update
+from eagle.decoding.shapes import Shape
+from eagle.decoding.tree import Tree
+
+BINS = 16
+PRIOR_TRIES = 6.0
+SHORTEST_REST, LONGEST_REST = 4, 64  # rounds
+MEMORY = 0.97  # of the running averages, per round
+
+
+class Calibration:
+    """How often the target agrees with a candidate, by the head's own probability for it.
+
+    First and deeper levels are counted apart, as are greedy and sampled rounds.
+    """
+
+    def __init__(self) -> None:
+        # Bins are even in the square root of the probability: most candidates are unlikely ones.
+        self.centres = ((np.arange(BINS) + 0.5) / BINS) ** 2
+        self.tries, self.hits = np.zeros((2, 2, 2, BINS))
+
+    def chances(self, sampling: bool, level: int, bins: np.ndarray) -> np.ndarray:
+        """A bin with few tries leans on the head's word, as far as that has held up over all bins."""
+        kind = (int(sampling), min(level, 1))
+        tries, hits = self.tries[kind], self.hits[kind]
+        prior = (self.centres * (hits.sum() + 1) / (tries @ self.centres + 1)).clip(max=1)
+        return ((hits + PRIOR_TRIES * prior) / (tries + PRIOR_TRIES))[bins]
+
+    def count(self, sampling: bool, level: int, bins: np.ndarray, hits: np.ndarray) -> None:
+        kind = (int(sampling), min(level, 1))
+        self.tries[kind] += np.bincount(bins, minlength=BINS)
+        self.hits[kind] += np.bincount(bins, hits, minlength=BINS)
+
+
+class Pace:
+    """What drafting has been earning. While that is less than plain decoding, the head rests for ever longer."""
+
+    def __init__(self) -> None:
+        self.children = np.array([0.5, 0.12, 0.06, 0.03])  # the usual chances of a node's best children
+        self.resting, self._rest = 0, SHORTEST_REST
+        self._tokens = self._time = self._rounds = 0.0
+
+    @property
+    def speedup(self) -> float:
+        return self._tokens / self._time if self._rounds else 1.0
+
+    def record(self, tokens: float, time: float) -> None:
+        """A drafted round: its expected tokens per row, and its time in plain steps."""
+        self._tokens, self._time = MEMORY * self._tokens + tokens, MEMORY * self._time + time
+        self._rounds += 1
+        if self.speedup >= 1 or tokens >= time:
+            self._rest = SHORTEST_REST
+        elif self._rounds > SHORTEST_REST:
+            self.resting, self._rest = self._rest, min(2 * self._rest, LONGEST_REST)
+
+
+class AutoTree(Shape):
+    def __init__(
+        self, costs: Costs, calibration: Calibration, pace: Pace, depth: int, branches: int, nodes: int
+    ) -> None:
+        self.costs, self.calibration, self.pace = costs, calibration, pace
+        self.depth, self.branches, self.nodes = depth, branches, nodes
+        self._sizes = np.arange(1, nodes + 1)
+
+    def begin(self, rows: Sequence[Row]) -> int:
+        self._rows, self._context = len(rows), max(len(row.tokens) for row in rows)
+        self._sampling = any(row.settings.temperature for row in rows)
+        self._verify = self.costs.verify(self._rows, self._sizes, self._context)
+        # Tokens per row and second: what this engine does now, and never less than plain decoding.
+        self._price = max(self.pace.speedup, 1.0) / self._verify[0]
+        self._bins: list[np.ndarray] = []
+        self._candidates: Tree | None = None
+        self._spent = self.costs.level(self._rows, 2, self._context)
+        if self.pace.resting:
+            self.pace.resting -= 1
+            return 0
+        return self.depth
+
+    def weigh(self, level: int, probabilities: Tensor) -> Tensor:
+        bins = (np.sqrt(np.nan_to_num(probabilities.cpu().numpy())) * BINS).astype(int).clip(max=BINS - 1)
+        self._bins.append(bins)
+        chances = self.calibration.chances(self._sampling, level, bins)
+        if level:
+            usual = chances[:, 0, : len(self.pace.children)].mean(0)
+            self.pace.children[: len(usual)] += (1 - MEMORY) * (usual - self.pace.children[: len(usual)])
+        return torch.from_numpy(chances.astype(np.float32)).to(probabilities.device)
+
+    def expand(self, level: int, tree: Tree, scores: Tensor) -> Tensor | None:
+        """Go on if the children that the best candidates are likely to have would repay a level."""
+        best, chosen = scores.topk(self.branches)
+        known = tree.scores.cpu().numpy()
+        hoped = best.cpu().numpy()[..., None] * self.pace.children
+        both = np.concatenate([known, hoped.reshape(self._rows, -1)], 1)
+        value, size = self._value(both)
+        # Only nodes whose first child would make that tree are worth feeding.
+        ranked = -np.sort(-both)
+        width = max(1, int((hoped[..., 0] >= 0.6 * ranked[:, size - 1, None]).sum(1).mean().round()))
+        cost = self.costs.level(self._rows, width, self._context)
+        if value - self._price * cost <= self._value(known)[0]:
+            return None
+        self._spent += cost
+        return chosen[:, :width]
+
+    def prune(self, tree: Tree) -> Tree:
+        self._candidates = tree
+        value, size = self._value(tree.scores.cpu().numpy())
+        verify = self._verify[size - 1]
+        self.pace.record(value + self._price * verify, (verify + self._spent) / self._verify[0])
+        return tree
+
+    def trim(self, tree: Tree) -> Tree:
+        return tree if tree.size == 1 else tree.best(self._value(tree.scores.cpu().numpy())[1])
+
+    def learn(self, updates: Sequence[Update]) -> None:
+        """Every candidate under a node that the target wrote has now been judged, verified or not."""
+        if self._candidates is None:
+            return
+        tokens, parents = self._candidates.tokens.cpu().numpy(), self._candidates.parents.cpu().numpy()
+        node, start = np.zeros((self._rows, 1), int), 1
+        for level, bins in enumerate(self._bins):
+            span = slice(start, start + bins[0].size)
+            written = np.array([update.token_ids[level : level + 1] or [-1] for update in updates])
+            judged = (parents[:, span] == node) & (written >= 0)
+            if not judged.any():
+                break
+            hits = judged & (tokens[:, span] == written)
+            self.calibration.count(self._sampling, level, bins.reshape(judged.shape)[judged], hits[judged])
+            node, start = np.where(hits.any(1), start + hits.argmax(1), -1)[:, None], span.stop
+
+    def _value(self, scores: np.ndarray) -> tuple[float, int]:
+        """The best of: expected tokens per row less the price of verifying; and the tree size that gives it."""
+        expected = -np.sort(-scores)[:, : self.nodes].mean(0).cumsum()
+        values = expected - self._price * self._verify[: len(expected)]
+        return float(values.max()), int(values.argmax()) + 1

@@ -1,0 +1,106 @@
+"""What the parts of a round cost on this machine."""
+
+import time
+from collections.abc import Callable
+
+import numpy as np
+import torch
+
+from eagle.attention import CachedAttention, KVCache, causal
+from eagle.decoding.drafter import Drafter
+from eagle.heads import Head
+from eagle.target import Target
+
+SIZES = (1, 2, 3, 4, 6, 8, 10, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 1024)
+
+
+class Costs:
+    """Seconds, measured once and interpolated.
+
+    A verification costs what its tokens cost the layers, however they are split into rows, plus attention:
+    for each cached token, a price to read it and a price per node that looks at it.
+    """
+
+    @torch.inference_mode()
+    def __init__(self, target: Target, head: Head | None, batch_size: int) -> None:
+        self._target = target
+        cache = KVCache(target.specs)
+
+        def verify(rows: int, size: int, context: int = 0) -> Callable[[], object]:
+            tokens = torch.arange(rows * size, device=target.device).view(rows, size) % target.vocab_size
+
+            def run() -> None:
+                cache.reserve(rows, 0)
+                cache.lengths = [context] * cache.rows
+                attention = CachedAttention(cache, target.kernel, causal(rows, size, target.device))
+                target.logits(target.forward(tokens, attention)[0]).argmax(-1)
+
+            return run
+
+        # Past a few times the price of one token, passes are bound by arithmetic and the curve is a line.
+        sizes, times = [], list[float]()
+        for size in SIZES:
+            sizes.append(size)
+            times += self._time([verify(*_split(size, batch_size))], 1 + (size == 1))
+            if size >= 16 and times[-1] > 3 * times[0]:
+                break
+        self.sizes = np.array(sizes)
+        self.passes = np.maximum.accumulate(self._time([verify(*_split(size, batch_size)) for size in sizes]))
+
+        cache, context = KVCache(target.specs), min(1024, target.max_positions // 2)
+        short1, long1, short8, long8 = self._time([verify(1, size, n) for size in (1, 8) for n in (0, context)])
+        self.per_node = max(0.0, (long8 - short8) - (long1 - short1)) / 7 / context
+        self.per_read = max(0.0, (long1 - short1) / context - self.per_node)
+
+        self.levels = np.zeros(2)
+        if head:
+            self.levels = np.maximum.accumulate(self._time([self._level(head, size) for size in (1, 32)]))
+        # The head's attention is the target's, with fewer layers.
+        self.head_share = head.arch.layers / len(target.specs) if head else 0.0
+
+    def verify(self, rows: int, sizes: np.ndarray, context: int) -> np.ndarray:
+        """A target pass over `rows` trees of each of these sizes, with `context` tokens in the longest row."""
+        tokens = rows * sizes
+        beyond = np.maximum(tokens - self.sizes[-1], 0) * self._slope()
+        return np.interp(tokens, self.sizes, self.passes) + beyond + self._attention(rows, sizes, context)
+
+    def level(self, rows: int, size: int, context: int) -> float:
+        """One level of the head over `size` nodes of each row."""
+        one, many = self.levels
+        attention = self._attention(rows, np.array(size), context) * self.head_share
+        return float(one + (many - one) * (rows * size - 1) / 31 + attention)
+
+    def _slope(self) -> float:
+        return (self.passes[-1] - self.passes[-3]) / (self.sizes[-1] - self.sizes[-3])
+
+    def _attention(self, rows: int, sizes: np.ndarray, context: int) -> np.ndarray:
+        return rows * context * (self.per_read + self.per_node * sizes)
+
+    def _level(self, head: Head, size: int) -> Callable[[], object]:
+        target, drafter = self._target, Drafter(head, self._target)
+        width = len(head.arch.taps) * head.arch.target_hidden_size
+        features = torch.ones(1, size, width, dtype=target.dtype, device=target.device)
+        tokens = torch.zeros(1, size, dtype=torch.long, device=target.device)
+
+        def run() -> None:
+            output = drafter.run(head.fuse(features), tokens, causal(1, size, target.device))[1]
+            head.logits(output).softmax(-1).topk(1)
+
+        return run
+
+    def _time(self, jobs: list[Callable[[], object]], repeats: int = 5) -> list[float]:
+        """The jobs take turns, so that a busy moment does not fall on one alone. The low median counts."""
+        times = np.zeros((repeats, len(jobs)))
+        for repeat, index in np.ndindex(times.shape):
+            start = time.perf_counter()
+            jobs[index]()
+            if self._target.device.type == "cuda":
+                torch.cuda.synchronize(self._target.device)
+            times[repeat, index] = time.perf_counter() - start
+        return np.sort(times, 0)[(repeats - 1) // 3].tolist()
+
+
+def _split(tokens: int, batch_size: int) -> tuple[int, int]:
+    """Rows and nodes per row for a pass of this many tokens, with as many rows as the batch allows."""
+    rows = max(count for count in range(1, min(tokens, batch_size) + 1) if tokens % count == 0)
+    return rows, tokens // rows

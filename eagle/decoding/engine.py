@@ -1,0 +1,168 @@
+"""The Python interface to decoding."""
+
+import logging
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import fields, replace
+from pathlib import Path
+from typing import Any
+
+from eagle.config import DecodeConfig, TargetConfig
+from eagle.decoding.auto import AutoTree, Calibration, Pace
+from eagle.decoding.batch import Batch
+from eagle.decoding.costs import Costs
+from eagle.decoding.drafter import tune_head
+from eagle.decoding.prefixes import Prefixes
+from eagle.decoding.sampling import derive_seed
+from eagle.decoding.scheduler import Scheduler
+from eagle.decoding.sequence import Generation, Row, Update
+from eagle.decoding.shapes import EAGLE1_PATHS, DynamicTree, Shape, StaticTree
+from eagle.heads import Checkpoint, Head
+from eagle.target import Target, load_target, read_config
+from eagle.target.chat import Message
+
+log = logging.getLogger(__name__)
+
+Prompt = str | Sequence[Message] | Sequence[int]  # a user's message, a conversation, or token ids
+DEFAULT_DEPTH = {"chain": 3, "static_tree": 64, "dynamic_tree": 6, "auto": 8, "plain": 0}
+DEFAULT_BRANCHES = {"dynamic_tree": 10, "auto": 4}
+
+
+class Engine:
+    """A target, and optionally a head that drafts for it. The output is the target's own either way.
+
+    Any field of `DecodeConfig` can be given as a keyword, to `from_pretrained` or to a single call.
+    """
+
+    def __init__(self, target: Target, head: Head | None = None, decode: DecodeConfig | None = None) -> None:
+        target.tune()
+        self.target, self.settings = target, decode or DecodeConfig()
+        self.head = tune_head(head, target) if head else None
+        self.seconds: Counter[str] = Counter()  # of the latest call: prefill, draft, verify and commit
+        self._costs: dict[int, Costs] = {}
+        self._paces: dict[tuple[int, bool], Pace] = {}
+        self._calibration = Calibration()
+        self._warned = False
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        checkpoint: str | Path | None = None,
+        target: str | TargetConfig | None = None,
+        decode: DecodeConfig | None = None,
+        **settings: Any,
+    ) -> "Engine":
+        """Load a head and the target that it remembers. With only `target`, the engine decodes plainly."""
+        decode = _override(decode or DecodeConfig(), settings)
+        target = TargetConfig.of(target)
+        if checkpoint is None:
+            return cls(load_target(target), decode=decode)
+        saved = Checkpoint(checkpoint)
+        target = saved.target_settings(target)
+        saved.read(read_config(target))  # a mismatch shows before the weights are read
+        loaded = load_target(target)
+        return cls(loaded, saved.load(loaded), decode)
+
+    def generate(self, prompts: Prompt | Sequence[Prompt], **settings: Any) -> Any:
+        """One prompt gives a `Generation`; a list of prompts gives a list, in the same order.
+
+        A bad prompt raises ValueError when alone. In a list it is logged and comes back with `error` set,
+        and the others are decoded. Takes the keywords of `stream`.
+        """
+        generations = {update.index: update.generation for update in self.stream(prompts, **settings)}
+        return generations[0] if _is_single(prompts) else [generations[index] for index in sorted(generations)]
+
+    def stream(
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        seed: int | Sequence[int] = 0,
+        capture: Sequence[int] = (),
+        prefixes: Prefixes | None = None,
+        **settings: Any,
+    ) -> Iterator[Update]:
+        """Yield new tokens and text as each round finds them.
+
+        Each prompt samples from a stream of its own, made from `seed` and its index; a list gives one seed
+        per prompt instead. `capture` names taps whose features are kept in each `Generation`.
+        `prefixes` keeps cache rows between calls, for conversations.
+        """
+        decode = _override(self.settings, settings)
+        scheduler = self.scheduler(decode, capture, prefixes)
+        self.seconds = scheduler.batch.seconds
+        single = _is_single(prompts)
+        listed: Sequence[Any] = [prompts] if single else prompts
+        for index, prompt in enumerate(listed):
+            try:
+                row_seed = derive_seed(seed, index) if isinstance(seed, int) else derive_seed(seed[index], 0)
+                scheduler.waiting.append(Row(index, self.encode(prompt), decode, row_seed, self.target))
+            except ValueError as error:
+                if single:
+                    raise
+                log.warning("Prompt %d is skipped: %s", index, error)
+                yield Update(index, [], [], "", Generation([], finish_reason="error", error=str(error)))
+        while scheduler.busy:
+            for update in scheduler.step():
+                self._check_length(update.generation, scheduler.batch)
+                yield update
+
+    def encode(self, prompt: Prompt) -> list[int]:
+        if isinstance(prompt, str):
+            prompt = [{"role": "user", "content": prompt}] if prompt.strip() else []
+        parts: list[Any] = list(prompt) if isinstance(prompt, Sequence) else [None]
+        if all(isinstance(part, int) for part in parts):
+            return parts
+        if not all(isinstance(part, dict) and {"role", "content"} <= part.keys() for part in parts):
+            raise ValueError("a prompt is a string, a list of messages with role and content, or a list of token ids")
+        return self.target.chat.prompt_ids(parts)
+
+    def scheduler(self, decode: DecodeConfig, capture: Sequence[int] = (), prefixes: Prefixes | None = None) -> Scheduler:
+        """An empty continuous batch, for callers that add prompts while others run."""
+        return Scheduler(Batch(self.target, self.head, self._shape(decode), decode, capture, prefixes))
+
+    def fixed_depth(self) -> int:
+        """How many levels each draft has; 0 where that is chosen round by round."""
+        return 0 if self.settings.mode == "auto" else self._shape(self.settings).depth
+
+    def _shape(self, decode: DecodeConfig) -> Shape:
+        depth = DEFAULT_DEPTH[decode.mode] if decode.depth is None else decode.depth
+        if decode.mode == "plain" or not (depth and self.head):
+            if decode.mode not in ("plain", "auto") and depth:
+                raise ValueError(f"decode={decode.mode} needs a head: give a checkpoint")
+            depth = 0
+        choices = self.head.arch.draft_vocab_size if self.head else 1
+        branches = min(decode.branches or DEFAULT_BRANCHES.get(decode.mode, 1), choices)
+        if decode.mode == "auto" and (depth or decode.lookup):
+            if decode.batch_size not in self._costs:
+                self._costs[decode.batch_size] = Costs(self.target, self.head, decode.batch_size)
+            pace = self._paces.setdefault((decode.batch_size, decode.temperature > 0), Pace())
+            return AutoTree(self._costs[decode.batch_size], self._calibration, pace, depth, branches, decode.nodes)
+        if not depth:
+            return Shape()
+        if decode.mode == "dynamic_tree":
+            return DynamicTree(depth, branches, decode.nodes)
+        paths = [[0] * (n + 1) for n in range(depth)] if decode.mode == "chain" else decode.paths or EAGLE1_PATHS
+        shape = StaticTree([path for path in paths if len(path) <= depth], self.target.device)
+        if shape.branches > choices:
+            raise ValueError(f"decode.paths asks for {shape.branches} children of a head that knows {choices} tokens")
+        return shape
+
+    def _check_length(self, generation: Generation, batch: Batch) -> None:
+        trained = batch.drafter and not batch.settings.window and batch.drafter.head.trained_length
+        if trained and not self._warned and len(generation.prompt_ids) + len(generation.token_ids) > 2 * trained:
+            self._warned = True
+            log.warning(
+                "The head was trained on at most %d tokens, so it may draft worse at this length; the output "
+                "is unaffected. decode.window=%d keeps its attention within what it knows.",
+                *[trained] * 2,
+            )
+
+
+def _override(decode: DecodeConfig, settings: dict[str, Any]) -> DecodeConfig:
+    known = [field.name for field in fields(decode)]
+    if unknown := [key for key in settings if key not in known]:
+        raise ValueError(f"unknown decode setting {unknown[0]!r}; the settings are {', '.join(known)}")
+    return replace(decode, **({"paths": None} if "mode" in settings else {}) | settings)
+
+
+def _is_single(prompts: Any) -> bool:
+    return isinstance(prompts, str) or (len(prompts) > 0 and isinstance(prompts[0], int | dict))

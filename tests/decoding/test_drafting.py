@@ -1,0 +1,121 @@
+"""Verification hides a broken drafter, so the drafts themselves are compared with the papers' definition."""
+
+import json
+from itertools import accumulate
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from eagle import Engine
+from eagle.decoding import engine as engine_module
+from eagle.decoding.costs import Costs
+from eagle.decoding.shapes import EAGLE1_PATHS
+from eagle.heads import save_head
+from tests import paper, tiny
+
+
+@pytest.fixture(scope="module", params=["eagle1", "eagle3"])
+def pair(request, stock, target, tmp_path_factory):
+    """An engine, and a function from (tokens, path) to the reference's ranked (probability, token) children."""
+    folder = tmp_path_factory.mktemp("head")
+    head = tiny.head(target, kind=request.param, **({"draft_vocab_size": 50} if request.param == "eagle3" else {}))
+    save_head(head, target, folder)
+    weights, config = load_file(folder / "model.safetensors"), json.loads((folder / "config.json").read_text())
+    ids = weights["t2d"].nonzero()[:, 0] if "t2d" in weights else torch.arange(tiny.VOCAB)
+
+    def children(tokens, path):
+        probabilities = paper.draft_logits(weights, config, stock, tokens, list(path))[-1].softmax(-1)
+        return sorted(zip(probabilities.tolist(), ids.tolist(), strict=True), reverse=True)
+
+    return Engine(target, head), children
+
+
+def drafts(engine, prompts, **settings):
+    """For each round: the row's tokens before it, and the set of paths that it drafted."""
+    for update in engine.stream(prompts, max_new_tokens=9, **settings):
+        if update.tree and len(update.generation.token_ids) <= 3:  # later, the length limit shrinks the draft
+            tree, tokens = update.tree, update.generation.prompt_ids + update.generation.token_ids
+            paths = {tuple(tree.tokens[update.slot][line][1:].tolist()) for line in tree.visible[update.slot]}
+            yield tokens[: -len(update.token_ids)], paths - {()}
+
+
+@pytest.mark.parametrize("chunk", [4, 512])
+def test_a_static_tree_holds_the_children_that_its_paths_name(pair, chunk):
+    engine, children = pair
+    rounds = list(drafts(engine, [[7], [7, 8], list(range(9))], mode="static_tree", prefill_chunk=chunk, batch_size=3))
+    assert len(rounds) >= 3
+    for tokens, found in rounds:
+        expected = {(): ()}
+        for ranks in map(tuple, EAGLE1_PATHS):
+            expected[ranks] = (*expected[ranks[:-1]], children(tokens, expected[ranks[:-1]])[ranks[-1]][1])
+        assert found == set(expected.values()) - {()}
+        assert len(found) == 25
+
+
+def test_a_dynamic_tree_is_eagle_2s(pair):
+    engine, children = pair
+    rounds = list(drafts(engine, tiny.prompts(3), mode="dynamic_tree", depth=4, branches=3, nodes=14, batch_size=2))
+    assert len(rounds) >= 3
+    for tokens, found in rounds:
+        frontier, candidates = [(1.0, ())], []
+        for _ in range(4):
+            level = [(score * p, (*path, token)) for score, path in frontier for p, token in children(tokens, path)[:3]]
+            frontier, candidates = sorted(level, reverse=True)[:3], candidates + level
+        assert found == {path for _, path in sorted(candidates, reverse=True)[:13]}
+
+
+def test_lookup_proposes_what_followed_the_longest_match_and_is_counted_apart(stock, target):
+    prompt = [1, 2, 3, 4, 9, 9, 5, 2, 3, 4, 8, 8, 1, 2, 3]
+    engine = Engine(target)
+    first = tiny.greedy(stock, prompt, 1)
+    while first != [prompt[3]]:  # make the target's first token the one that continues the match
+        prompt[3] = prompt[9] = first[0]
+        first = tiny.greedy(stock, prompt, 1)
+    _, found = next(drafts(engine, prompt, mode="plain", lookup=True, lookup_tokens=3))
+    assert found == {(9,), (9, 9), (9, 9, 5)}
+
+    rounds = [r for g in engine.generate(tiny.prompts(8), mode="plain", lookup=True, max_new_tokens=100) for r in g.rounds]
+    assert sum(r.lookup for r in rounds) > 0 == sum(r.head for r in rounds)
+
+
+def with_costs(monkeypatch, node, level):
+    """A machine on which a pass takes 1 + `node` for each token, and a level of the head takes `level`."""
+    costs = Costs.__new__(Costs)
+    costs.sizes = np.array([1, 2, 3, 4])
+    costs.passes, costs.levels = 1 + node * costs.sizes, np.array([level, level])
+    costs.per_node = costs.per_read = costs.head_share = 0
+    monkeypatch.setattr(engine_module, "Costs", lambda *_: costs)
+
+
+def auto_rounds(target, head, **settings):
+    prompts = [f"question {n}" for n in range(16)]
+    return [r for g in Engine(target, head).generate(prompts, mode="auto", max_new_tokens=40, **settings) for r in g.rounds]
+
+
+def test_auto_drafts_less_as_nodes_cost_more_or_the_batch_grows(target, trained_head, monkeypatch):
+    sizes = []
+    for node, batch_size in ((0.001, 1), (0.03, 1), (0.03, 16), (30, 1)):
+        with_costs(monkeypatch, node, level=0.02)
+        sizes.append(np.mean([r.drafted for r in auto_rounds(target, trained_head, batch_size=batch_size)]))
+    assert sizes == sorted(sizes, reverse=True)
+    assert sizes[0] > 30 > 4 > sizes[2]
+    assert sizes[3] < 0.05
+
+
+def test_auto_stops_running_a_useless_head(target, monkeypatch):
+    with_costs(monkeypatch, node=0.05, level=0.1)
+    calls, draft = [], engine_module.Batch.round
+    monkeypatch.setattr(engine_module.Batch, "round", lambda self, rows: calls.append(self.shape.pace.resting) or draft(self, rows))
+    rounds = auto_rounds(target, tiny.head(target))
+    assert np.mean([r.drafted for r in rounds]) < 0.2
+    assert np.mean(np.array(calls) > 0) > 0.9
+
+
+def test_calibration_predicts_how_many_tokens_are_accepted(target, trained_head, monkeypatch):
+    with_costs(monkeypatch, node=0.01, level=0.01)
+    updates = Engine(target, trained_head).stream([f"question {n}" for n in range(24)], mode="auto", max_new_tokens=60)
+    pairs = [(u.tree.scores.sum().item(), len(u.token_ids)) for u in updates if u.tree and len(u.generation.token_ids) < 50]
+    *_, (expected, found) = accumulate(pairs[len(pairs) // 4 :], np.add)
+    assert expected == pytest.approx(found, rel=0.15)

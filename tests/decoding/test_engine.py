@@ -1,0 +1,247 @@
+"""Whatever is drafted, the tokens are those of transformers' `generate`."""
+
+import logging
+import random
+from dataclasses import replace
+
+import pytest
+import torch
+
+from eagle import DecodeConfig, Engine
+from eagle.attention import KVCache
+from eagle.decoding.drafter import Drafter
+from eagle.decoding.prefixes import Prefixes
+from eagle.decoding.sequence import Row
+from eagle.decoding.tree import Tree
+from tests import tiny
+
+MODES = [
+    {"mode": "plain"},
+    {"mode": "chain", "depth": 5},
+    {"mode": "static_tree"},
+    {"mode": "dynamic_tree", "depth": 4, "nodes": 20, "branches": 4},
+    {"mode": "auto"},
+    {"mode": "plain", "lookup": True},
+    {"mode": "dynamic_tree", "depth": 3, "nodes": 8, "lookup": True, "window": 6, "prefill_chunk": 7},
+    {"mode": "auto", "lookup": True},
+]
+NEW = 24
+
+
+@pytest.fixture(scope="module")
+def engine(target, trained_head):
+    return Engine(target, trained_head, DecodeConfig(max_new_tokens=NEW))
+
+
+@pytest.fixture(scope="module")
+def cases(stock, target):
+    """20 prompts, half of them chats like those that the head has learnt from, with transformers' answers."""
+    chats = [target.chat.prompt_ids([{"role": "user", "content": "ab" * n}]) for n in range(1, 11)]
+    prompts = [prompt for pair in zip(tiny.prompts(10), chats, strict=True) for prompt in pair]
+    return prompts, [tiny.greedy(stock, prompt, NEW) for prompt in prompts]
+
+
+def script(monkeypatch, cases, right):
+    """Make every draft the true continuation where `right(level)` says so, and wrong elsewhere."""
+    truths = [prompt + answer for prompt, answer in zip(*cases, strict=True)]
+
+    def draft(self, rows, tree, shape, depth, sampler):
+        self.read(rows)
+        parent = tree.parents
+        for level in range(depth):
+            true = torch.tensor([[(truths[row.index] + [0] * 9)[len(row.tokens) + level]] for row in rows])
+            second = true if right(level) else (true + 2) % 256
+            # The true token is the second sibling, so the accepted path is never already in place.
+            tree = tree.extend(torch.cat([(true + 1) % 256, second], 1), parent.repeat(1, 2), torch.ones(len(rows), 2))
+            parent = torch.full_like(parent, tree.size - 1)
+        return tree
+
+    monkeypatch.setattr(Drafter, "draft", draft)
+
+
+@pytest.mark.parametrize("batch_size", [1, 16])
+@pytest.mark.parametrize("settings", MODES, ids=str)
+def test_greedy_tokens_equal_transformers_in_every_mode(engine, cases, settings, batch_size):
+    prompts, expected = cases
+    found = engine.generate(prompts, batch_size=batch_size, **settings)
+    assert [generation.token_ids for generation in found] == expected
+    accepted = {round_.head for generation in found for round_ in generation.rounds}
+    if settings["mode"] not in ("plain", "auto"):
+        assert {0, 1, 2} <= accepted  # the comparison has covered rejection and acceptance
+
+
+@pytest.mark.parametrize("kernel", ["torch_flash", "dense"])
+@pytest.mark.parametrize("settings", [{"kind": "eagle1"}, {"kind": "eagle1", "hidden_size": 32}, {"hidden_size": 32, "layers": 2}], ids=str)
+def test_random_heads_change_nothing_on_any_kernel(stock, cases, kernel, settings):
+    target = tiny.target(stock, kernel=kernel, pack=True)
+    found = Engine(target, tiny.head(target, **settings)).generate(cases[0], mode="static_tree", batch_size=16, max_new_tokens=NEW)
+    assert [generation.token_ids for generation in found] == cases[1]
+
+
+@pytest.mark.parametrize("right", [True, False])
+def test_perfect_and_always_wrong_drafts_change_nothing(engine, cases, monkeypatch, right):
+    script(monkeypatch, cases, lambda _: right)
+    found = engine.generate(cases[0], mode="chain", depth=5, batch_size=3)
+    assert [generation.token_ids for generation in found] == cases[1]
+    assert {round_.accepted for generation in found for round_ in generation.rounds[:-1]} == {5 if right else 0}
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_random_trees_lengths_and_batches_change_nothing(engine, cases, seed):
+    rng, paths = random.Random(seed), {(0,)}
+    for _ in range(rng.randint(0, 14)):
+        paths.add((*rng.choice([(), *sorted(paths)]), rng.randrange(3)))
+    new, order = rng.randint(1, NEW), rng.sample(range(20), 6)
+    settings = {"batch_size": rng.randint(1, 5), "prefill_chunk": rng.randint(1, 40), "lookup": rng.random() < 0.5}
+    paths = rng.sample(sorted(map(list, paths)), len(paths))
+    found = engine.generate([cases[0][i] for i in order], mode="static_tree", paths=paths, max_new_tokens=new, **settings)
+    assert [generation.token_ids for generation in found] == [cases[1][i][:new] for i in order]
+
+
+@pytest.mark.parametrize("scripted", [True, False])
+@torch.inference_mode()
+def test_after_any_round_both_caches_equal_ones_rebuilt_from_scratch(engine, target, cases, monkeypatch, scripted):
+    rng, accepted = random.Random(0), set()
+    if scripted:
+        script(monkeypatch, cases, lambda _: rng.random() < 0.7)
+    decode = DecodeConfig(mode="dynamic_tree", depth=3, nodes=12, batch_size=3, prefill_chunk=9, max_new_tokens=NEW)
+    scheduler = engine.scheduler(decode)
+    scheduler.waiting.extend(Row(index, prompt, decode, 0, target) for index, prompt in enumerate(cases[0][:6]))
+    while scheduler.busy:
+        accepted |= {len(update.token_ids) - 1 for update in scheduler.step()}
+        batch = scheduler.batch
+        for slot, row in enumerate(batch.rows):
+            if not row.generation.token_ids:
+                continue
+            cache, drafter, fresh = KVCache(target.specs), Drafter(engine.head, target), Row(0, row.tokens, decode, 0, target)
+            fresh.unread = [target.prefill(cache, 0, row.tokens[:-1], batch.taps)[1]]
+            drafter.read([fresh])
+            read = batch.drafter.cache.lengths[slot]
+            assert batch.cache.lengths[slot] == len(row.tokens) - 1 == read + sum(map(len, row.unread))
+            for used, rebuilt, length in ((batch.cache, cache, len(row.tokens) - 1), (batch.drafter.cache, drafter.cache, read)):
+                torch.testing.assert_close(used.copy_out(slot, length), rebuilt.copy_out(0, length), atol=1e-4, rtol=1e-4)
+    assert {0, 1, 2, 3} <= accepted
+
+
+def test_a_larger_tree_never_accepts_less_from_the_same_state(engine, cases):
+    shapes = ({"mode": "chain", "depth": 5}, {"mode": "static_tree"})  # EAGLE-1's tree contains that chain
+    chain, tree = ([g.rounds[0].accepted for g in engine.generate(cases[0], **shape) if g.rounds] for shape in shapes)
+    assert all(more >= fewer for more, fewer in zip(tree, chain, strict=True))
+    assert sum(tree) > sum(chain)
+
+
+@pytest.mark.parametrize("mode", ["plain", "static_tree"])
+def test_repetition_penalty_equals_transformers(stock, engine, cases, mode):
+    prompts = cases[0][:8]
+    found = engine.generate(prompts, mode=mode, repetition_penalty=1.3, batch_size=4)
+    assert [g.token_ids for g in found] == [tiny.greedy(stock, p, NEW, repetition_penalty=1.3) for p in prompts] != cases[1][:8]
+
+
+def test_an_end_token_inside_an_accepted_draft_cuts_there(engine, cases, monkeypatch):
+    script(monkeypatch, cases, lambda _: True)
+    answer = cases[1][0]
+    assert answer[3] not in answer[:3]
+    # The drafts also offer (token + 1) as a sibling, which is rejected: as an end token it must stop nothing.
+    monkeypatch.setattr(engine.target, "end_tokens", frozenset({answer[3], (answer[1] + 1) % 256}))
+    found = engine.generate(cases[0][0], mode="chain", depth=5)
+    assert (found.token_ids, found.finish_reason) == (answer[:4], "end")
+    assert found.acceptance_length == 3  # three tokens in one round; what followed the end token does not count
+
+
+def test_every_end_token_of_the_generation_config_is_honoured(stock, cases):
+    other = tiny.model()
+    other.generation_config.eos_token_id = [cases[1][0][5], cases[1][1][2]]
+    found = Engine(tiny.target(other)).generate(cases[0][:2], max_new_tokens=NEW)
+    assert [g.token_ids for g in found] == [tiny.greedy(other, prompt, NEW) for prompt in cases[0][:2]]
+    assert {g.finish_reason for g in found} == {"end"}
+
+
+@pytest.mark.parametrize("mode", ["chain", "dynamic_tree", "auto"])
+def test_near_the_context_limit_the_text_ends_as_plain_decoding_does(mode):
+    stock = tiny.model("gpt2", max_position_embeddings=48, eos_token_id=None)  # learned positions: none past 47
+    target = tiny.target(stock)
+    prompts = [list(range(length)) for length in (46, 47, 5, 40)]
+    found = Engine(target, tiny.head(target)).generate(prompts, mode=mode, depth=5, batch_size=4, lookup=True)
+    assert [g.token_ids for g in found] == [tiny.greedy(stock, prompt, 48 - len(prompt)) for prompt in prompts]
+    assert {g.finish_reason for g in found} == {"length"}
+
+
+def test_a_head_works_past_its_configured_and_trained_lengths_and_says_so(stock, target, trained_head, caplog, monkeypatch):
+    monkeypatch.setattr(trained_head, "arch", replace(trained_head.arch, max_positions=64))
+    monkeypatch.setattr(logging.getLogger("eagle"), "propagate", True)
+    engine, prompt = Engine(target, trained_head), [n % 200 for n in range(400)]
+    for window in (32, None):
+        assert engine.generate(prompt, mode="chain", window=window, max_new_tokens=16).token_ids == tiny.greedy(stock, prompt, 16)
+        assert ("was trained on at most" in caplog.text) == (window is None)
+
+
+def test_a_bad_prompt_gets_its_own_error_and_the_others_their_text(engine, cases):
+    bad = {"empty": [], "is empty": " ", "512 tokens": [1] * 512, "outside": [tiny.VOCAB], "a prompt is": [{"role": "user"}]}
+    found = engine.generate([cases[0][0], *bad.values(), cases[0][1]], mode="chain", batch_size=4)
+    assert [found[0].token_ids, found[-1].token_ids] == cases[1][:2]
+    for message, generation in zip(bad, found[1:], strict=False):
+        assert message in generation.error
+        assert generation.finish_reason == "error"
+    with pytest.raises(ValueError, match="the prompt is empty"):
+        engine.generate("")
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"paths": [[0], [1, 0]]}, r"\[1, 0\] lacks its parent \[1\]"),
+        ({"paths": [[0], [0]]}, "given twice"),
+        ({"paths": [[-1]]}, "not a list of child ranks"),
+        ({"paths": [0, 1]}, "not a list of child ranks"),
+        ({"paths": []}, "must list from 1"),
+        ({"top_p": 0}, "top_p=0 must be above 0"),
+        ({"temperature": float("nan")}, "temperature=nan"),
+        ({"temprature": 1}, "unknown decode setting 'temprature'"),
+    ],
+)
+def test_malformed_trees_and_settings_are_refused(engine, settings, message):
+    with pytest.raises(ValueError, match=message):
+        engine.generate("hello", mode="static_tree", **settings)
+
+
+def test_finished_rows_are_replaced_and_a_long_prefill_stalls_nobody(engine, target):
+    decode = DecodeConfig(mode="plain", batch_size=2, prefill_chunk=8)
+    scheduler = engine.scheduler(decode)
+    lengths = [(4, 30), (4, 2), (64, 2)]
+    scheduler.waiting.extend(Row(i, [7] * n, replace(decode, max_new_tokens=new), 0, target) for i, (n, new) in enumerate(lengths))
+    steps = []
+    while scheduler.busy:
+        steps.append({update.index for update in scheduler.step()})
+    assert all(0 in step for step in steps)
+    first, last = max(i for i, step in enumerate(steps) if 1 in step), min(i for i, step in enumerate(steps) if 2 in step)
+    assert last - first == 64 // 8
+    assert last < len(steps) - 1
+
+
+def test_cancelling_a_row_leaves_the_others_alone(engine, target, cases):
+    decode = DecodeConfig(mode="chain", batch_size=4, prefill_chunk=16, max_new_tokens=NEW)
+    scheduler, rows = engine.scheduler(decode), [Row(i, p, decode, 0, target) for i, p in enumerate(cases[0][:8])]
+    scheduler.waiting.extend(rows)
+    for gone in (0, 2, 7, 3):
+        scheduler.step()
+        scheduler.cancel(rows[gone])
+    while scheduler.busy:
+        scheduler.step()
+    assert [rows[i].generation.token_ids for i in (1, 4, 5, 6)] == [cases[1][i] for i in (1, 4, 5, 6)]
+
+
+@pytest.mark.parametrize("mode", ["plain", "chain"])
+def test_kept_prefixes_skip_prefill_and_change_nothing(stock, engine, cases, monkeypatch, mode):
+    prefixes, fed, prefill = Prefixes(1000), [], engine.target.prefill
+    monkeypatch.setattr(engine.target, "prefill", lambda cache, row, tokens, taps: fed.append(len(tokens)) or prefill(cache, row, tokens, taps))
+    first = cases[0][19]
+    for prompt in (first, [*first, 1, 2, 3], first[:9]):
+        found, fresh = engine.generate(prompt, mode=mode, prefixes=prefixes), engine.generate(prompt, mode=mode)
+        assert found.token_ids == tiny.greedy(stock, prompt, NEW)
+        assert found.rounds == fresh.rounds
+    assert fed[::2] == [len(first), 4, 1]
+
+
+def test_plain_decoding_is_a_tree_of_one_node():
+    path, count = Tree.root(torch.tensor([5])).accept(torch.tensor([[9]]))
+    assert (path.tolist(), count.tolist()) == ([[0]], [1])
