@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from eagle.config import DataConfig, DecodeConfig, HeadConfig, PromptsConfig, TargetConfig, TrainConfig
+from eagle.config import DataConfig, DecodeConfig, HeadConfig, PromptsConfig, TargetConfig, TrackerConfig, TrainConfig
 
 if TYPE_CHECKING:
     from eagle.decoding.engine import Engine
@@ -20,6 +20,7 @@ __all__ = [
     "HeadConfig",
     "PromptsConfig",
     "TargetConfig",
+    "TrackerConfig",
     "TrainConfig",
     "evaluate",
     "train",

@@ -43,11 +43,11 @@ class TargetConfig(Section):
     pack: bool = True  # fused, pre-packed weights on a CPU
     compile: bool | None = None  # None: with packed weights, where there is a C++ compiler
     device_map: Any = None  # as transformers takes it: "auto", or module names to devices
-    max_memory: dict[Any, Any] | None = None
+    max_memory: dict[Any, Any] = field(default_factory=dict)
     offload_folder: str | None = None
     tensor_parallel: int = 1  # ranks that share one copy of the target
     trust_remote_code: bool = False
-    template_args: dict[str, Any] | None = None  # for the chat template; None: the checkpoint's own
+    template_args: dict[str, Any] = field(default_factory=dict)  # for the chat template
 
     def __post_init__(self) -> None:
         self._one_of("dtype", "auto", "float32", "bfloat16", "float16")
@@ -59,10 +59,9 @@ class TargetConfig(Section):
     def of(cls, target: "str | os.PathLike | TargetConfig | None") -> "TargetConfig":
         return target if isinstance(target, TargetConfig) else cls(name=None if target is None else str(target))
 
-    def filled(self, name: str, template_args: dict[str, Any] | None) -> "TargetConfig":
+    def filled(self, name: str, template_args: dict[str, Any]) -> "TargetConfig":
         """With what a head or a store remembers, wherever the user has said nothing."""
-        given = self.template_args
-        return replace(self, name=self.name or name, template_args=template_args if given is None else given)
+        return replace(self, name=self.name or name, template_args=template_args | self.template_args)
 
 
 @dataclass
@@ -72,6 +71,7 @@ class HeadConfig(Section):
     kind: str = "eagle3"
     hidden_size: int | None = None  # None: the target's
     intermediate_size: int | None = None  # None: the target's, scaled with the width
+    kv_heads: int | None = None  # None: the target's, or the most below that which divide the heads
     layers: int = 1
     # The rest is for EAGLE-3 only.
     taps: list[int] | None = None  # None: the inputs of layers 2, L // 2 and L - 3
@@ -83,7 +83,7 @@ class HeadConfig(Section):
 
     def __post_init__(self) -> None:
         self._one_of("kind", "eagle1", "eagle3")
-        self._at_least(1, "hidden_size", "intermediate_size", "layers", "draft_vocab_size")
+        self._at_least(1, "hidden_size", "intermediate_size", "kv_heads", "layers", "draft_vocab_size")
         if self.kind == "eagle1":
             norms = ("fc_norm", "norm_output", "norm_before_fc", "norm_before_residual")
             for key in ("taps", "draft_vocab_size", *norms):
@@ -151,6 +151,7 @@ class TrainConfig(Section):
     epochs: float | None = None
     batch_tokens: int = 1024
     accumulation: int = 1
+    optimiser: str = "adamw"
     learning_rate: float | None = None  # None: scaled inversely with the head's width
     warmup: float = 0.03  # share of the run
     weight_decay: float = 0.1
@@ -160,6 +161,7 @@ class TrainConfig(Section):
     losses: dict[str, float] = field(default_factory=dict)
     noise: float | None = None
     train_output: bool | None = None  # None: only a narrow head trains its output layer
+    prime: bool = True  # a new EAGLE-3 head starts with attention that reads and copies tokens
     precision: str = "auto"
     gradient_checkpointing: bool = False
     eval_depth: int = 5
@@ -171,6 +173,7 @@ class TrainConfig(Section):
         self._positive("minutes", "epochs", "learning_rate", "clip", "step_decay")
         self._at_least(0, "weight_decay", "noise", "save_minutes")
         self._check("warmup", 0 <= self.warmup < 1, "a share from 0 to 1")
+        self._one_of("optimiser", "adamw", "muon")
         self._one_of("precision", "auto", "float32", "bfloat16")
 
 

@@ -46,7 +46,10 @@ def draft_logits(weights, config, stock, tokens, chain):
                 x = z
             z = z + attention(f"{layer}.self_attn", x)
             x = norm(f"{layer}.post_attention_layernorm", z)
-            z = z + linear(f"{layer}.mlp.down_proj", F.silu(linear(f"{layer}.mlp.gate_proj", x)) * linear(f"{layer}.mlp.up_proj", x))
+            z = z + linear(
+                f"{layer}.mlp.down_proj",
+                F.silu(linear(f"{layer}.mlp.gate_proj", x)) * linear(f"{layer}.mlp.up_proj", x),
+            )
         if not eagle3:
             z = linear("up", z) if "up.weight" in weights else z
             return z[-1], output @ z[-1]
@@ -57,7 +60,9 @@ def draft_logits(weights, config, stock, tokens, chain):
         states, layers = hidden[-1], len(hidden) - 1
         if eagle3:
             taps = [hidden[tap] for tap in config.get("eagle_aux_hidden_state_layer_ids", (2, layers // 2, layers - 3))]
-            states = torch.cat([norm(f"fc_norm.{i}", tap) if config.get("fc_norm") else tap for i, tap in enumerate(taps)], -1)
+            states = torch.cat(
+                [norm(f"fc_norm.{i}", tap) if config.get("fc_norm") else tap for i, tap in enumerate(taps)], -1
+            )
             states = linear("fc", norm("input_norm", states) if config.get("norm_before_fc") else states)
         logits = []
         for depth in range(len(chain) + 1):

@@ -101,7 +101,9 @@ def packed(target, head, texts, answer_starts=None):
     """A training batch of these token lists, each supervised from its answer's start."""
     taps = list(dict.fromkeys([*head.arch.taps, target.final]))
     samples = [
-        Sample("test", text, [i >= start for i in range(len(text))], compute_features(target, text, taps, torch.float32))
+        Sample(
+            "test", text, [i >= start for i in range(len(text))], compute_features(target, text, taps, torch.float32)
+        )
         for text, start in zip(texts, answer_starts or [0] * len(texts), strict=True)
     ]
     return pack(samples, head.arch.taps, target)

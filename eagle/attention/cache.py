@@ -20,6 +20,7 @@ class KVCache:
         self.specs = specs
         self.lengths: list[int] = []
         self.rows = self.capacity = 0
+        self.used = 0  # no pass has written past this slot
         self.layers: list[Tensor] = []
         self._stores: dict[tuple, Tensor] = {}
 
@@ -71,10 +72,12 @@ class KVCache:
         self.lengths[row] = length
 
     def move(self, source: int, destination: int) -> None:
-        """Put one row in another's place and leave its own empty."""
+        """Put one row in another's place and leave its own empty. Both are wiped: see `reserve`."""
         length = self.lengths[source]
-        if source != destination:
-            for store in self._stores.values():
+        for store in self._stores.values():
+            if source != destination:
                 store[:, :, destination, :, :length] = store[:, :, source, :, :length]
+                store[:, :, destination, :, length : self.used] = 0
+            store[:, :, source, :, : self.used] = 0
         self.lengths[destination] = length
         self.lengths[source] = 0

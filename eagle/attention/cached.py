@@ -19,7 +19,8 @@ class CachedAttention:
         rows, size, block = visible.shape
         cache.reserve(first + rows, 0)
         lengths = cache.lengths[first : first + rows]
-        cache.reserve(first + rows, max(lengths) + block)
+        cache.used = max(cache.used, max(lengths) + block)
+        cache.reserve(first + rows, cache.used)
         self._kernel, self._shape, self._rows = kernel, (rows, size), slice(first, first + rows)
         self._layers = zip(cache.layers, cache.specs, strict=True)
         self._layouts = {visible.device: Layout(lengths, visible)}

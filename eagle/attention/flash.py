@@ -36,9 +36,7 @@ def flash_attn_prefix(
     return output, total.transpose(1, 2)
 
 
-def torch_prefix(
-    query: Tensor, keys: Tensor, values: Tensor, layout: Layout, spec: LayerSpec
-) -> tuple[Tensor, Tensor]:
+def torch_prefix(query: Tensor, keys: Tensor, values: Tensor, layout: Layout, spec: LayerSpec) -> tuple[Tensor, Tensor]:
     if query.device.type == "cpu":
         live = slice(layout.longest)
         bias = additive(torch.arange(layout.longest) < layout.lengths[:, None, None, None], query.dtype)

@@ -73,12 +73,15 @@ class AutoTree(Shape):
     ) -> None:
         self.costs, self.calibration, self.pace = costs, calibration, pace
         self.depth, self.branches, self.nodes = depth, branches, nodes
+        self._most_branches = branches
         self._sizes = np.arange(1, nodes + 1)
 
     def begin(self, rows: Sequence[Row]) -> int:
         self._rows, self._context = len(rows), max(len(row.tokens) for row in rows)
         self._sampling = any(row.settings.temperature for row in rows)
         self._verify = self.costs.verify(self._rows, self._sizes, self._context)
+        # Unlikely children only cost time to rank, unless nodes are nearly free.
+        self.branches = min(self._most_branches, max(2, int((self._verify < 1.15 * self._verify[0]).sum())))
         # Tokens per row and second: what this engine does now, and never less than plain decoding.
         self._price = max(self.pace.speedup, 1.0) / self._verify[0]
         self._bins: list[np.ndarray] = []

@@ -1,7 +1,6 @@
 """The rows being decoded together, their caches, and the round: draft, verify, commit."""
 
 import time
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
@@ -43,7 +42,7 @@ class Batch:
         self.caches = [self.cache, self.drafter.cache] if self.drafter else [self.cache]
         self.taps = self.drafter.head.arch.taps if self.drafter else capture
         self.lookup = Lookup() if settings.lookup else None
-        self.seconds: Counter[str] = Counter()
+        self.seconds = dict.fromkeys(("prefill", "draft", "verify", "commit"), 0.0)
 
     def round(self, rows: Sequence[Row]) -> list[Update]:
         """Advance the first rows of the batch by at least one token each."""

@@ -60,6 +60,7 @@ class Drafter:
 
     def read(self, rows: Sequence[Row], first: int = 0) -> tuple[Tensor, Tensor]:
         """Feed each row's unread features, each with the token after it. Returns `run` at the last one."""
+        self.cache.reserve(first + len(rows), 0)
         device, lengths = self.target.device, self.cache.lengths[first:]
         features = [torch.cat(row.unread) for row in rows]
         counts = [len(unread) for unread in features]

@@ -1,7 +1,6 @@
 """The Python interface to decoding."""
 
 import logging
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import fields, replace
 from pathlib import Path
@@ -25,7 +24,7 @@ log = logging.getLogger(__name__)
 
 Prompt = str | Sequence[Message] | Sequence[int]  # a user's message, a conversation, or token ids
 DEFAULT_DEPTH = {"chain": 3, "static_tree": 64, "dynamic_tree": 6, "auto": 8, "plain": 0}
-DEFAULT_BRANCHES = {"dynamic_tree": 10, "auto": 4}
+DEFAULT_BRANCHES = 10
 
 
 class Engine:
@@ -38,7 +37,7 @@ class Engine:
         target.tune()
         self.target, self.settings = target, decode or DecodeConfig()
         self.head = tune_head(head, target) if head else None
-        self.seconds: Counter[str] = Counter()  # of the latest call: prefill, draft, verify and commit
+        self.seconds: dict[str, float] = {}  # of the latest call: prefill, draft, verify and commit
         self._costs: dict[int, Costs] = {}
         self._paces: dict[tuple[int, bool], Pace] = {}
         self._calibration = Calibration()
@@ -115,7 +114,9 @@ class Engine:
             raise ValueError("a prompt is a string, a list of messages with role and content, or a list of token ids")
         return self.target.chat.prompt_ids(parts)
 
-    def scheduler(self, decode: DecodeConfig, capture: Sequence[int] = (), prefixes: Prefixes | None = None) -> Scheduler:
+    def scheduler(
+        self, decode: DecodeConfig, capture: Sequence[int] = (), prefixes: Prefixes | None = None
+    ) -> Scheduler:
         """An empty continuous batch, for callers that add prompts while others run."""
         return Scheduler(Batch(self.target, self.head, self._shape(decode), decode, capture, prefixes))
 
@@ -130,7 +131,7 @@ class Engine:
                 raise ValueError(f"decode={decode.mode} needs a head: give a checkpoint")
             depth = 0
         choices = self.head.arch.draft_vocab_size if self.head else 1
-        branches = min(decode.branches or DEFAULT_BRANCHES.get(decode.mode, 1), choices)
+        branches = min(decode.branches or DEFAULT_BRANCHES, choices)
         if decode.mode == "auto" and (depth or decode.lookup):
             if decode.batch_size not in self._costs:
                 self._costs[decode.batch_size] = Costs(self.target, self.head, decode.batch_size)
@@ -161,7 +162,9 @@ def _override(decode: DecodeConfig, settings: dict[str, Any]) -> DecodeConfig:
     known = [field.name for field in fields(decode)]
     if unknown := [key for key in settings if key not in known]:
         raise ValueError(f"unknown decode setting {unknown[0]!r}; the settings are {', '.join(known)}")
-    return replace(decode, **({"paths": None} if "mode" in settings else {}) | settings)
+    if settings.get("mode", decode.mode) != decode.mode:
+        decode = replace(decode, paths=None)
+    return replace(decode, **settings)
 
 
 def _is_single(prompts: Any) -> bool:

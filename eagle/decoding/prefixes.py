@@ -2,7 +2,6 @@
 
 from collections import deque
 from collections.abc import Sequence
-from os.path import commonprefix
 from typing import NamedTuple
 
 import torch
@@ -10,6 +9,12 @@ from torch import Tensor
 
 from eagle.attention import KVCache
 from eagle.decoding.sequence import Row
+
+
+def common_length(first: Sequence[int], second: Sequence[int]) -> int:
+    """How many tokens two texts share at their start."""
+    differing = (at for at, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
+    return next(differing, min(len(first), len(second)))
 
 
 class _Entry(NamedTuple):
@@ -42,5 +47,5 @@ class Prefixes:
             row.captured = [] if entry.features is None else [entry.features[:length]]
 
     def _longest(self, tokens: list[int]) -> tuple[int, _Entry | None]:
-        matches = ((len(commonprefix([tokens, entry.tokens])) - 1, entry) for entry in self._entries)
+        matches = ((common_length(tokens, entry.tokens) - 1, entry) for entry in self._entries)
         return max(matches, key=lambda match: match[0], default=(0, None))

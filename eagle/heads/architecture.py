@@ -80,9 +80,12 @@ def derive_architecture(head: HeadConfig, config: PreTrainedConfig) -> Architect
             f"head's share, and at most the target's {full}"
         )
     heads = width * full_heads // full
-    group = full_heads // (getattr(target, "num_key_value_heads", None) or full_heads)
+    if heads % (head.kv_heads or 1):
+        raise ValueError(f"head.kv_heads={head.kv_heads} must divide the head's {heads} attention heads")
+    kv_heads = getattr(target, "num_key_value_heads", None) or full_heads
     vocab_size, eagle3 = target.vocab_size, head.kind == "eagle3"
-    taps, draft_vocab_size = (layers,), vocab_size
+    taps: tuple[int, ...] = (layers,)
+    draft_vocab_size = vocab_size
     if eagle3:
         taps = default_taps(layers) if head.taps is None else tuple(head.taps)
         check_taps(taps, layers)
@@ -101,7 +104,7 @@ def derive_architecture(head: HeadConfig, config: PreTrainedConfig) -> Architect
         target_hidden_size=full,
         intermediate_size=head.intermediate_size or mlp * width // full,
         heads=heads,
-        kv_heads=min(count for count in range(1, heads + 1) if heads % count == 0 and heads // count <= group),
+        kv_heads=head.kv_heads or max(count for count in range(1, kv_heads + 1) if heads % count == 0),
         head_dim=getattr(target, "head_dim", None) or full // full_heads,
         layers=head.layers,
         norm_eps=getattr(target, "rms_norm_eps", None) or 1e-5,

@@ -41,7 +41,8 @@ def _measurements(record: dict[str, Any], metrics: dict[str, Any] | None) -> lis
         decode, prompts = metrics["decode"], Path(metrics["prompts"]["path"] or "the built-in prompts").name
         speed = f", {metrics['speedup']:.2f}x plain decoding on {metrics['hardware']}" if metrics["speedup"] else ""
         lines.append(
-            f"- {metrics['acceptance_length']:.2f} on {prompts} ({decode['mode']}, depth {decode['depth'] or 'default'}, "
-            f"temperature {decode['temperature']:g}, lookup {'on' if decode['lookup'] else 'off'}){speed}"
+            f"- {metrics['acceptance_length']:.2f} on {prompts} ({decode['mode']}, "
+            f"depth {decode['depth'] or 'default'}, temperature {decode['temperature']:g}, "
+            f"lookup {'on' if decode['lookup'] else 'off'}){speed}"
         )
     return lines

@@ -45,13 +45,17 @@ def save_head(head: Head, target: Target, folder: str | Path, **notes: Any) -> N
         "trained_length": head.trained_length,
     }
     config = layouts.write_config(arch, str(head.dtype).removeprefix("torch.")) | {"drafthead": record | notes}
-    tensors = {layouts.disk_name(name, arch): tensor for name, tensor in with_membership(head.state_dict(), arch).items()}
+    tensors = {
+        layouts.disk_name(name, arch): tensor for name, tensor in with_membership(head.state_dict(), arch).items()
+    }
     write_checkpoint(Path(folder), config, tensors)
 
 
 def write_checkpoint(folder: Path, config: dict[str, Any], tensors: dict[str, Tensor]) -> None:
     with atomic(folder / WEIGHTS[0]) as scratch:
-        save_file({name: tensor.cpu().contiguous().clone() for name, tensor in tensors.items()}, scratch, {"format": "pt"})
+        save_file(
+            {name: tensor.cpu().contiguous().clone() for name, tensor in tensors.items()}, scratch, {"format": "pt"}
+        )
     write_json(folder / "config.json", config)
 
 
@@ -78,7 +82,7 @@ class Checkpoint:
         name = settings.name or self.record.get("target") or verifier.get("name_or_path")
         if not name:
             raise ValueError(f"checkpoint={self.name} does not say which model it drafts for; give target.name")
-        return settings.filled(name, self.record.get("template_args"))
+        return settings.filled(name, self.record.get("template_args", {}))
 
     @cached_property
     def _tensors(self) -> dict[str, tuple[str, Tensor]]:
@@ -88,7 +92,9 @@ class Checkpoint:
             try:
                 read = load_file(file) if file.suffix == ".safetensors" else torch.load(file, "cpu", weights_only=True)
             except (SafetensorError, pickle.UnpicklingError, RuntimeError, EOFError) as error:
-                raise ValueError(f"{file.name} is damaged, or holds more than tensors ({type(error).__name__})") from error
+                raise ValueError(
+                    f"{file.name} is damaged, or holds more than tensors ({type(error).__name__})"
+                ) from error
             for on_disk, tensor in read.items():
                 if (name := layouts.module_name(on_disk)) in tensors or not isinstance(tensor, Tensor):
                     raise ValueError(f"its entry {on_disk} is given twice, or is no tensor")
@@ -146,7 +152,9 @@ class Checkpoint:
             raise ValueError(f"checkpoint={self.name} does not load: {error}") from error
 
 
-def share_equal(arch: Architecture, tensors: dict[str, Tensor], target: Target) -> tuple[Architecture, dict[str, Tensor]]:
+def share_equal(
+    arch: Architecture, tensors: dict[str, Tensor], target: Target
+) -> tuple[Architecture, dict[str, Tensor]]:
     """Drop the head's embedding or output layer where it is the target's, value for value."""
 
     def equal(name: str, theirs: Tensor) -> bool:
@@ -165,7 +173,9 @@ def _check_vocabulary(offsets: Tensor, membership: Tensor | None, vocab_size: in
     ids = torch.arange(len(offsets)) + offsets
     if ids.min() < 0 or ids.max() >= vocab_size or (ids.diff() <= 0).any():
         raise ValueError(f"d2t does not hold offsets to distinct, ascending ids below {vocab_size}")
-    if membership is not None and (membership.shape != (vocab_size,) or not torch.equal(membership.nonzero()[:, 0], ids)):
+    if membership is not None and (
+        membership.shape != (vocab_size,) or not torch.equal(membership.nonzero()[:, 0], ids)
+    ):
         raise ValueError("d2t and t2d name different tokens")
 
 
@@ -178,7 +188,9 @@ def _find(name: str) -> Path:
         raise ValueError(f"checkpoint={name} is not a folder with a config.json")
     try:
         safe = any(file.endswith(".safetensors") for file in list_repo_files(name))
-        return Path(snapshot_download(name, allow_patterns=["*.json", "model*.safetensors" if safe else "pytorch_model*.bin"]))
+        return Path(
+            snapshot_download(name, allow_patterns=["*.json", "model*.safetensors" if safe else "pytorch_model*.bin"])
+        )
     except Exception as error:  # the hub client and the network raise many kinds
         try:
             return Path(snapshot_download(name, local_files_only=True))

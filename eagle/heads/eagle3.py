@@ -35,16 +35,22 @@ class Eagle3(Head):
         self.layers = nn.ModuleList([FirstLayer(arch), *(Layer(arch) for _ in range(arch.layers - 1))])
         self.norm = norm(arch)
 
-    def fuse(self, features: Tensor) -> Tensor:
+    def normalise(self, features: Tensor) -> Tensor:
+        """What `fc` reads."""
         features = self.input_norm(features)
-        if self.fc_norm:
-            taps = features.chunk(len(self.fc_norm), -1)
-            features = torch.cat([tap_norm(tap) for tap_norm, tap in zip(self.fc_norm, taps, strict=True)], -1)
-        return self.fc(features)
+        if not self.fc_norm:
+            return features
+        taps = features.chunk(len(self.fc_norm), -1)
+        return torch.cat([tap_norm(tap) for tap_norm, tap in zip(self.fc_norm, taps, strict=True)], -1)
+
+    def fuse(self, features: Tensor) -> Tensor:
+        return self.fc(self.normalise(features))
 
     def step(self, state: Tensor, embedded: Tensor, rotary: Rotary, attend: Attend) -> tuple[Tensor, Tensor]:
         for layer in self.layers:
-            first = isinstance(layer, FirstLayer)
-            state = layer.read(state, embedded, rotary, attend) if first else layer(state, rotary, attend)
+            if isinstance(layer, FirstLayer):
+                state = layer.read(state, embedded, rotary, attend)
+            else:
+                state = layer(state, rotary, attend)
         output = self.norm(state)
         return output if self.arch.norm_output else state, output

@@ -48,11 +48,15 @@ def export(
     flat = layouts.write_config(arch, dtype)
     writer = {"vllm": _vllm, "sglang": _sglang, "original": _original}.get(format)
     tensors = with_membership(tensors, arch)
-    flat, tensors = writer(arch, flat, tensors) if writer else _speculators(arch, flat, tensors, str(settings.name), config)
+    flat, tensors = (
+        writer(arch, flat, tensors) if writer else _speculators(arch, flat, tensors, str(settings.name), config)
+    )
     if saved.record:
         flat["drafthead"] = saved.record
     measured = None if metrics is None else read_json(Path(metrics))
-    card = model_card(arch, str(settings.name), saved.record, measured, _serving(format, arch, str(settings.name), folder))
+    card = model_card(
+        arch, str(settings.name), saved.record, measured, _serving(format, arch, str(settings.name), folder)
+    )
     write_checkpoint(folder, flat, tensors)
     (folder / "README.md").write_text(card, "utf-8")
 
@@ -81,10 +85,18 @@ def _obstacles(format: str, arch: Architecture, tensors: Tensors, config: PreTra
         (arch.fc_norm and arch.norm_before_fc, ["speculators"], "it allows only one of fc_norm and norm_before_fc"),
         (not eagle1 and len(arch.taps) == 1 and not arch.narrow, ["sglang"], "it skips fc for a single tap"),
         (norms, ["original"], f"it has no {' or '.join(norms)}; train with experiment=original_eagle3"),
-        (not eagle1 and arch.taps != (2, layers // 2, layers - 3), ["original"], "its taps are fixed at 2, L // 2, L - 3"),
+        (
+            not eagle1 and arch.taps != (2, layers // 2, layers - 3),
+            ["original"],
+            "its taps are fixed at 2, L // 2, L - 3",
+        ),
         (not eagle1 and arch.layers > 1, ["original"], "its EAGLE-3 head has one layer"),
         (arch.heads * arch.head_dim != arch.hidden_size, ["original"], "it takes the head dimension as width / heads"),
-        (arch.rotary["rope_type"] not in ("default", "linear"), ["original"], f"it has no {arch.rotary['rope_type']} rotary"),
+        (
+            arch.rotary["rope_type"] not in ("default", "linear"),
+            ["original"],
+            f"it has no {arch.rotary['rope_type']} rotary",
+        ),
     ]
     return (reason for applies, formats, reason in problems if applies and format in formats)
 
@@ -105,7 +117,9 @@ def _sglang(arch: Architecture, flat: dict[str, Any], tensors: Tensors) -> tuple
     family, model_type = ("Qwen2", "qwen2") if arch.qkv_bias else ("Llama", "llama")
     del flat["bias"]  # its fc always has one, and its Llama layer reads the key as attention bias
     zeros = torch.zeros(arch.hidden_size, dtype=tensors["fc.weight"].dtype)
-    return flat | {"architectures": [f"{family}ForCausalLMEagle"], "model_type": model_type}, {"fc.bias": zeros} | tensors
+    return flat | {"architectures": [f"{family}ForCausalLMEagle"], "model_type": model_type}, {
+        "fc.bias": zeros
+    } | tensors
 
 
 def _original(arch: Architecture, flat: dict[str, Any], tensors: Tensors) -> tuple[dict[str, Any], Tensors]:
@@ -119,7 +133,9 @@ def _speculators(
 ) -> tuple[dict[str, Any], Tensors]:
     flat, tensors = _vllm(arch, flat, tensors)
     outer = {key: flat.pop(key) for key in ("draft_vocab_size", layouts.TAPS, "torch_dtype", *layouts.NORM_FLAGS)}
-    layer = {k: v for k, v in flat.items() if k not in ("architectures", "eagle_config", "num_aux_hidden_states", "bias")}
+    layer = {
+        k: v for k, v in flat.items() if k not in ("architectures", "eagle_config", "num_aux_hidden_states", "bias")
+    }
     proposal = {"proposal_type": "greedy", "speculative_tokens": 3, "verifier_accept_k": 1, "accept_tolerance": 0.0}
     return outer | {
         "architectures": ["Eagle3DraftModel"],
@@ -144,11 +160,20 @@ def _serving(format: str, arch: Architecture, target: str, folder: Path) -> str:
             [
                 *("python", "-m", "sglang.launch_server", "--model-path", target),
                 *("--speculative-algorithm", "EAGLE3" if eagle3 else "EAGLE", "--speculative-draft-model-path", head),
-                *("--speculative-num-steps", "3", "--speculative-eagle-topk", "1", "--speculative-num-draft-tokens", "4"),
+                *(
+                    "--speculative-num-steps",
+                    "3",
+                    "--speculative-eagle-topk",
+                    "1",
+                    "--speculative-num-draft-tokens",
+                    "4",
+                ),
             ]
         )
     if format == "original":
         flags = [] if eagle3 else ["--no-eagle3"]
-        return shlex.join(["python", "-m", "eagle.application.webui", "--base-model-path", target, "--ea-model-path", head, *flags])
+        return shlex.join(
+            ["python", "-m", "eagle.application.webui", "--base-model-path", target, "--ea-model-path", head, *flags]
+        )
     config = {"method": "eagle3" if eagle3 else "eagle", "model": head, "num_speculative_tokens": 3}
     return shlex.join(["vllm", "serve", target, "--speculative-config", json.dumps(config)])

@@ -59,11 +59,16 @@ def read_architecture(config: dict[str, Any], names: Collection[str], target: An
         if not isinstance(flat.get(key), int):
             raise ValueError(f"its config has no {key}")
     ours, speculators = flat.get("drafthead", {}), "speculators_model_type" in flat
-    eagle3 = "draft_vocab_size" in flat or "3" in str(flat.get("architectures")) or any("hidden_norm" in n for n in names)
+    eagle3 = (
+        "draft_vocab_size" in flat or "3" in str(flat.get("architectures")) or any("hidden_norm" in n for n in names)
+    )
     eagle3 = ours["kind"] == "eagle3" if ours else eagle3 and bool({"norm.weight", "d2t", "lm_head.weight"} & {*names})
     width, heads = flat["hidden_size"], flat["num_attention_heads"]
     full = flat.get("target_hidden_size", width)
-    for key, found, needed in (("width", full, target.hidden_size), ("vocabulary", flat["vocab_size"], target.vocab_size)):
+    for key, found, needed in (
+        ("width", full, target.hidden_size),
+        ("vocabulary", flat["vocab_size"], target.vocab_size),
+    ):
         if found != needed:
             raise ValueError(f"it was made for a target with a {key} of {found}, and this target's is {needed}")
     layers = 1 + max((int(name.split(".")[1]) for name in names if re.match(r"layers\.\d+\.", name)), default=0)

@@ -28,7 +28,7 @@ AttentionInterface.register(IMPLEMENTATION, _attention)
 
 def connect(model: PreTrainedModel) -> list[LayerSpec]:
     """Switch the model to our attention and return what each of its layers asks of it."""
-    config, specs = model.config.get_text_config(), []
+    config, specs = model.config.get_text_config(), list[LayerSpec]()
 
     def probe(query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any]) -> Tensor:
         if key.shape != value.shape:

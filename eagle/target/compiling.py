@@ -58,11 +58,22 @@ def _call(forward: Callable, *args: Any, **kwargs: Any) -> Any:
     return forward(*args, **kwargs)
 
 
+def _can_change(guard: Any) -> bool:
+    """Checking code and module structure on every call costs a tenth of a pass, and a tuned model is frozen.
+
+    Guards on values stay, since they tell apart layers of one class, such as those with and without rotary.
+    """
+    if guard.guard_type == "TENSOR_MATCH":
+        return "args" in guard.name
+    return guard.guard_type == "SHAPE_ENV" or (not guard.is_global and isinstance(guard.value, int | float | str))
+
+
 def compile_modules(modules: Iterable[nn.Module], run: Callable[[int], object]) -> None:
     """Compile each module's `forward` in place. `run(size)` makes a pass over that many tokens."""
     # torch keeps graphs per code object and stops at eight, so each model gets a code object of its own.
     call = FunctionType(_call.__code__.replace(), globals())
     options: dict[str, Any] = {"size_asserts": False, "alignment_asserts": False, "cpp.threads": 1}
+    options["guard_filter_fn"] = lambda guards: [_can_change(guard) for guard in guards]
     compiled = torch.compile(call, fullgraph=True, options=options)
     for module in modules:
         module.forward = partial(compiled, module.forward)

@@ -30,6 +30,8 @@ def canonical_name(settings: TargetConfig) -> str:
 def read_config(settings: TargetConfig) -> PreTrainedConfig:
     """The target's config alone, which is enough to check a job before any weights are read."""
     name = canonical_name(settings)
+    if name.startswith((".", "/", "~")) and not Path(name).is_dir():
+        raise ValueError(f"target.name={name} is not a model folder: it does not exist")
     try:
         config = AutoConfig.from_pretrained(name, trust_remote_code=settings.trust_remote_code)
     except (OSError, ValueError) as error:
@@ -47,7 +49,7 @@ def load_model(settings: TargetConfig) -> PreTrainedModel:
         raise ValueError(f"{settings.name} is quantised, which is not supported; use its 16-bit original")
     placement: dict[str, Any] = {"device_map": device}
     if settings.device_map:
-        memory = settings.max_memory and {int(k) if str(k).isdigit() else k: v for k, v in settings.max_memory.items()}
+        memory = {int(key) if str(key).isdigit() else key: most for key, most in settings.max_memory.items()} or None
         placement = {"device_map": settings.device_map, "max_memory": memory, "offload_folder": settings.offload_folder}
     if settings.tensor_parallel > 1:
         placement = {"distributed_config": _tensor_parallel(settings.tensor_parallel, config.get_text_config())}

@@ -61,9 +61,7 @@ class Target:
         self.vocab_size, self.fingerprint = self._reference.vocab_size, self._reference.fingerprint
 
     @torch.inference_mode()
-    def forward(
-        self, tokens: Tensor, attention: CachedAttention, taps: Sequence[int] = ()
-    ) -> tuple[Tensor, Tensor]:
+    def forward(self, tokens: Tensor, attention: CachedAttention, taps: Sequence[int] = ()) -> tuple[Tensor, Tensor]:
         """tokens [B, S] -> the final state [B, S, H] and the features at `taps` [B, S, len(taps) * H]."""
         states: dict[int, Tensor] = {}
 

@@ -58,7 +58,9 @@ def test_kernels_equal_attention_over_each_nodes_own_path(device, dtype, kernel,
             for node, path in enumerate(paths[row]):
                 seen = torch.cat([prefixes[row], torch.stack([key[row, path], value[row, path]])], 1)
                 expected = one_query(query[row, node], *seen[:, -(spec.window or 99) :], spec)
-                torch.testing.assert_close(output[row, node].float(), expected, atol=1e-5 if device == CPU else 3e-2, rtol=0)
+                torch.testing.assert_close(
+                    output[row, node].float(), expected, atol=1e-5 if device == CPU else 3e-2, rtol=0
+                )
                 assert attention.positions[row, node] == lengths[row] + len(path) - 1
 
 
@@ -67,7 +69,9 @@ def test_flash_unroll_has_the_outputs_and_gradients_of_the_dense_one(device):
     torch.manual_seed(0)
     dtype, tolerance = (torch.float32, 1e-5) if device == "cpu" else (torch.bfloat16, 6e-2)
     spec, bounds = LayerSpec(2, 16, 0.25, dtype, torch.device(device)), [0, 1, 12, 19]
-    steps = [[torch.randn(1, 19, heads, 16).to(device, dtype).requires_grad_() for heads in (4, 2, 2)] for _ in range(4)]
+    steps = [
+        [torch.randn(1, 19, heads, 16).to(device, dtype).requires_grad_() for heads in (4, 2, 2)] for _ in range(4)
+    ]
     weights, results = torch.randn(4, 19, 4, 16, device=device), []
     for dense in (True, False):
         attend = UnrollAttention([spec], bounds, dense)

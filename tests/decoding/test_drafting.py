@@ -76,7 +76,9 @@ def test_lookup_proposes_what_followed_the_longest_match_and_is_counted_apart(st
     _, found = next(drafts(engine, prompt, mode="plain", lookup=True, lookup_tokens=3))
     assert found == {(9,), (9, 9), (9, 9, 5)}
 
-    rounds = [r for g in engine.generate(tiny.prompts(8), mode="plain", lookup=True, max_new_tokens=100) for r in g.rounds]
+    rounds = [
+        r for g in engine.generate(tiny.prompts(8), mode="plain", lookup=True, max_new_tokens=100) for r in g.rounds
+    ]
     assert sum(r.lookup for r in rounds) > 0 == sum(r.head for r in rounds)
 
 
@@ -91,7 +93,9 @@ def with_costs(monkeypatch, node, level):
 
 def auto_rounds(target, head, **settings):
     prompts = [f"question {n}" for n in range(16)]
-    return [r for g in Engine(target, head).generate(prompts, mode="auto", max_new_tokens=40, **settings) for r in g.rounds]
+    return [
+        r for g in Engine(target, head).generate(prompts, mode="auto", max_new_tokens=40, **settings) for r in g.rounds
+    ]
 
 
 def test_auto_drafts_less_as_nodes_cost_more_or_the_batch_grows(target, trained_head, monkeypatch):
@@ -107,7 +111,9 @@ def test_auto_drafts_less_as_nodes_cost_more_or_the_batch_grows(target, trained_
 def test_auto_stops_running_a_useless_head(target, monkeypatch):
     with_costs(monkeypatch, node=0.05, level=0.1)
     calls, draft = [], engine_module.Batch.round
-    monkeypatch.setattr(engine_module.Batch, "round", lambda self, rows: calls.append(self.shape.pace.resting) or draft(self, rows))
+    monkeypatch.setattr(
+        engine_module.Batch, "round", lambda self, rows: calls.append(self.shape.pace.resting) or draft(self, rows)
+    )
     rounds = auto_rounds(target, tiny.head(target))
     assert np.mean([r.drafted for r in rounds]) < 0.2
     assert np.mean(np.array(calls) > 0) > 0.9
@@ -116,6 +122,8 @@ def test_auto_stops_running_a_useless_head(target, monkeypatch):
 def test_calibration_predicts_how_many_tokens_are_accepted(target, trained_head, monkeypatch):
     with_costs(monkeypatch, node=0.01, level=0.01)
     updates = Engine(target, trained_head).stream([f"question {n}" for n in range(24)], mode="auto", max_new_tokens=60)
-    pairs = [(u.tree.scores.sum().item(), len(u.token_ids)) for u in updates if u.tree and len(u.generation.token_ids) < 50]
+    pairs = [
+        (u.tree.scores.sum().item(), len(u.token_ids)) for u in updates if u.tree and len(u.generation.token_ids) < 50
+    ]
     *_, (expected, found) = accumulate(pairs[len(pairs) // 4 :], np.add)
     assert expected == pytest.approx(found, rel=0.15)

@@ -71,10 +71,14 @@ def test_greedy_tokens_equal_transformers_in_every_mode(engine, cases, settings,
 
 
 @pytest.mark.parametrize("kernel", ["torch_flash", "dense"])
-@pytest.mark.parametrize("settings", [{"kind": "eagle1"}, {"kind": "eagle1", "hidden_size": 32}, {"hidden_size": 32, "layers": 2}], ids=str)
+@pytest.mark.parametrize(
+    "settings", [{"kind": "eagle1"}, {"kind": "eagle1", "hidden_size": 32}, {"hidden_size": 32, "layers": 2}], ids=str
+)
 def test_random_heads_change_nothing_on_any_kernel(stock, cases, kernel, settings):
     target = tiny.target(stock, kernel=kernel, pack=True)
-    found = Engine(target, tiny.head(target, **settings)).generate(cases[0], mode="static_tree", batch_size=16, max_new_tokens=NEW)
+    found = Engine(target, tiny.head(target, **settings)).generate(
+        cases[0], mode="static_tree", batch_size=16, max_new_tokens=NEW
+    )
     assert [generation.token_ids for generation in found] == cases[1]
 
 
@@ -94,7 +98,9 @@ def test_random_trees_lengths_and_batches_change_nothing(engine, cases, seed):
     new, order = rng.randint(1, NEW), rng.sample(range(20), 6)
     settings = {"batch_size": rng.randint(1, 5), "prefill_chunk": rng.randint(1, 40), "lookup": rng.random() < 0.5}
     paths = rng.sample(sorted(map(list, paths)), len(paths))
-    found = engine.generate([cases[0][i] for i in order], mode="static_tree", paths=paths, max_new_tokens=new, **settings)
+    found = engine.generate(
+        [cases[0][i] for i in order], mode="static_tree", paths=paths, max_new_tokens=new, **settings
+    )
     assert [generation.token_ids for generation in found] == [cases[1][i][:new] for i in order]
 
 
@@ -113,13 +119,22 @@ def test_after_any_round_both_caches_equal_ones_rebuilt_from_scratch(engine, tar
         for slot, row in enumerate(batch.rows):
             if not row.generation.token_ids:
                 continue
-            cache, drafter, fresh = KVCache(target.specs), Drafter(engine.head, target), Row(0, row.tokens, decode, 0, target)
+            cache, drafter, fresh = (
+                KVCache(target.specs),
+                Drafter(engine.head, target),
+                Row(0, row.tokens, decode, 0, target),
+            )
             fresh.unread = [target.prefill(cache, 0, row.tokens[:-1], batch.taps)[1]]
             drafter.read([fresh])
             read = batch.drafter.cache.lengths[slot]
             assert batch.cache.lengths[slot] == len(row.tokens) - 1 == read + sum(map(len, row.unread))
-            for used, rebuilt, length in ((batch.cache, cache, len(row.tokens) - 1), (batch.drafter.cache, drafter.cache, read)):
-                torch.testing.assert_close(used.copy_out(slot, length), rebuilt.copy_out(0, length), atol=1e-4, rtol=1e-4)
+            for used, rebuilt, length in (
+                (batch.cache, cache, len(row.tokens) - 1),
+                (batch.drafter.cache, drafter.cache, read),
+            ):
+                torch.testing.assert_close(
+                    used.copy_out(slot, length), rebuilt.copy_out(0, length), atol=1e-4, rtol=1e-4
+                )
     assert {0, 1, 2, 3} <= accepted
 
 
@@ -134,7 +149,11 @@ def test_a_larger_tree_never_accepts_less_from_the_same_state(engine, cases):
 def test_repetition_penalty_equals_transformers(stock, engine, cases, mode):
     prompts = cases[0][:8]
     found = engine.generate(prompts, mode=mode, repetition_penalty=1.3, batch_size=4)
-    assert [g.token_ids for g in found] == [tiny.greedy(stock, p, NEW, repetition_penalty=1.3) for p in prompts] != cases[1][:8]
+    assert (
+        [g.token_ids for g in found]
+        == [tiny.greedy(stock, p, NEW, repetition_penalty=1.3) for p in prompts]
+        != cases[1][:8]
+    )
 
 
 def test_an_end_token_inside_an_accepted_draft_cuts_there(engine, cases, monkeypatch):
@@ -166,17 +185,27 @@ def test_near_the_context_limit_the_text_ends_as_plain_decoding_does(mode):
     assert {g.finish_reason for g in found} == {"length"}
 
 
-def test_a_head_works_past_its_configured_and_trained_lengths_and_says_so(stock, target, trained_head, caplog, monkeypatch):
+def test_a_head_works_past_its_configured_and_trained_lengths_and_says_so(
+    stock, target, trained_head, caplog, monkeypatch
+):
     monkeypatch.setattr(trained_head, "arch", replace(trained_head.arch, max_positions=64))
     monkeypatch.setattr(logging.getLogger("eagle"), "propagate", True)
     engine, prompt = Engine(target, trained_head), [n % 200 for n in range(400)]
     for window in (32, None):
-        assert engine.generate(prompt, mode="chain", window=window, max_new_tokens=16).token_ids == tiny.greedy(stock, prompt, 16)
+        assert engine.generate(prompt, mode="chain", window=window, max_new_tokens=16).token_ids == tiny.greedy(
+            stock, prompt, 16
+        )
         assert ("was trained on at most" in caplog.text) == (window is None)
 
 
 def test_a_bad_prompt_gets_its_own_error_and_the_others_their_text(engine, cases):
-    bad = {"empty": [], "is empty": " ", "512 tokens": [1] * 512, "outside": [tiny.VOCAB], "a prompt is": [{"role": "user"}]}
+    bad = {
+        "empty": [],
+        "is empty": " ",
+        "512 tokens": [1] * 512,
+        "outside": [tiny.VOCAB],
+        "a prompt is": [{"role": "user"}],
+    }
     found = engine.generate([cases[0][0], *bad.values(), cases[0][1]], mode="chain", batch_size=4)
     assert [found[0].token_ids, found[-1].token_ids] == cases[1][:2]
     for message, generation in zip(bad, found[1:], strict=False):
@@ -208,12 +237,17 @@ def test_finished_rows_are_replaced_and_a_long_prefill_stalls_nobody(engine, tar
     decode = DecodeConfig(mode="plain", batch_size=2, prefill_chunk=8)
     scheduler = engine.scheduler(decode)
     lengths = [(4, 30), (4, 2), (64, 2)]
-    scheduler.waiting.extend(Row(i, [7] * n, replace(decode, max_new_tokens=new), 0, target) for i, (n, new) in enumerate(lengths))
+    scheduler.waiting.extend(
+        Row(i, [7] * n, replace(decode, max_new_tokens=new), 0, target) for i, (n, new) in enumerate(lengths)
+    )
     steps = []
     while scheduler.busy:
         steps.append({update.index for update in scheduler.step()})
     assert all(0 in step for step in steps)
-    first, last = max(i for i, step in enumerate(steps) if 1 in step), min(i for i, step in enumerate(steps) if 2 in step)
+    first, last = (
+        max(i for i, step in enumerate(steps) if 1 in step),
+        min(i for i, step in enumerate(steps) if 2 in step),
+    )
     assert last - first == 64 // 8
     assert last < len(steps) - 1
 
@@ -233,13 +267,27 @@ def test_cancelling_a_row_leaves_the_others_alone(engine, target, cases):
 @pytest.mark.parametrize("mode", ["plain", "chain"])
 def test_kept_prefixes_skip_prefill_and_change_nothing(stock, engine, cases, monkeypatch, mode):
     prefixes, fed, prefill = Prefixes(1000), [], engine.target.prefill
-    monkeypatch.setattr(engine.target, "prefill", lambda cache, row, tokens, taps: fed.append(len(tokens)) or prefill(cache, row, tokens, taps))
+    monkeypatch.setattr(
+        engine.target,
+        "prefill",
+        lambda cache, row, tokens, taps: fed.append(len(tokens)) or prefill(cache, row, tokens, taps),
+    )
     first = cases[0][19]
     for prompt in (first, [*first, 1, 2, 3], first[:9]):
         found, fresh = engine.generate(prompt, mode=mode, prefixes=prefixes), engine.generate(prompt, mode=mode)
         assert found.token_ids == tiny.greedy(stock, prompt, NEW)
         assert found.rounds == fresh.rounds
     assert fed[::2] == [len(first), 4, 1]
+
+
+def test_a_row_that_went_non_finite_does_not_spoil_the_next_in_its_place(stock):
+    broken = tiny.model()
+    broken.model.embed_tokens.weight.data[263] = torch.nan
+    prompts = [[263] * 20, list(range(40)), [1, 2, 3]]
+    found = Engine(tiny.target(broken)).generate(
+        prompts[1::-1] + prompts[2:] * 2, batch_size=3, prefill_chunk=30, max_new_tokens=4
+    )
+    assert [g.token_ids for g in found[2:]] == [tiny.greedy(stock, prompts[2], 4)] * 2
 
 
 def test_plain_decoding_is_a_tree_of_one_node():

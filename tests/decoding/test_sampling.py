@@ -54,7 +54,9 @@ def misfit(small, filters, draft):
     for at in range(len(PROMPT), texts.shape[1]):
         exact *= warped(logits[:, at - 1], texts[:, :at], **filters).gather(1, texts[:, at, None])[:, 0]
 
-    drawn = engine.generate([PROMPT] * DRAWS, max_new_tokens=LENGTH, batch_size=500, prefill_chunk=1000, **filters, **draft)
+    drawn = engine.generate(
+        [PROMPT] * DRAWS, max_new_tokens=LENGTH, batch_size=500, prefill_chunk=1000, **filters, **draft
+    )
     assert {round_.accepted for generation in drawn for round_ in generation.rounds} == {0, 1, 2}
     counts = Counter(tuple(generation.token_ids) for generation in drawn)
     seen, expected = torch.tensor([counts[tuple(text[len(PROMPT) :].tolist())] for text in texts]), exact * DRAWS
@@ -66,7 +68,9 @@ def misfit(small, filters, draft):
     return ((((seen - expected) ** 2 / expected.clamp(min=1)).sum() - cells) / (2 * cells) ** 0.5).item()
 
 
-@pytest.mark.parametrize(("filters", "draft"), [(FILTERS[0], DRAFTS[0]), (FILTERS[1], DRAFTS[0]), *product(FILTERS[1:], DRAFTS[1:])], ids=str)
+@pytest.mark.parametrize(
+    ("filters", "draft"), [(FILTERS[0], DRAFTS[0]), (FILTERS[1], DRAFTS[0]), *product(FILTERS[1:], DRAFTS[1:])], ids=str
+)
 def test_the_joint_distribution_is_the_targets(small, filters, draft):
     assert misfit(small, filters, draft) < 3.5
 
@@ -92,7 +96,11 @@ def test_a_seed_gives_one_text_whatever_the_draft_or_batch(target, trained_head)
         return [generation.token_ids for generation in found]
 
     expected = texts(7, mode="plain")
-    for settings in ({"mode": "chain", "depth": 1}, {"mode": "dynamic_tree", "batch_size": 4}, {"mode": "auto", "lookup": True, "batch_size": 2}):
+    for settings in (
+        {"mode": "chain", "depth": 1},
+        {"mode": "dynamic_tree", "batch_size": 4},
+        {"mode": "auto", "lookup": True, "batch_size": 2},
+    ):
         assert texts(7, **settings) == expected
     assert len({tuple(text) for text in expected + texts(8, mode="plain")}) == 10
 
@@ -107,7 +115,9 @@ def test_rows_with_different_settings_share_a_batch(target):
         tree = Tree.root(tokens[:, -1].repeat(len(rows)))
         found = Sampler(rows, target.device).choose(logits.expand(len(rows), 1, -1), tree)[:, 0].tolist()
         noise = gumbel(torch.tensor([seed]), torch.tensor([2]), torch.arange(3000))
-        sampled = [(warped(logits.clone(), tokens, **chosen).log() + noise).argmax().item() for chosen in settings[1:-1]]
+        sampled = [
+            (warped(logits.clone(), tokens, **chosen).log() + noise).argmax().item() for chosen in settings[1:-1]
+        ]
         assert found == [logits.argmax().item(), *sampled, logits.argmax().item()]
 
 

@@ -1,6 +1,7 @@
 """Seeded property tests: the tensor functions against walks over Python lists."""
 
 import random
+from itertools import pairwise
 
 import pytest
 import torch
@@ -38,7 +39,7 @@ def test_acceptance_finds_the_longest_path_that_the_target_would_write(seed):
     found, counts = tree.accept(choices)
     for row in range(4):
         paths = [path(tree, row, node) for node in range(tree.size)]
-        right = [p for p in paths if all(tree.tokens[row, b] == choices[row, a] for a, b in zip(p, p[1:], strict=False))]
+        right = [p for p in paths if all(tree.tokens[row, b] == choices[row, a] for a, b in pairwise(p))]
         assert found[row, : counts[row]].tolist() in right
         assert counts[row] == max(map(len, right))
         assert [line.nonzero()[:, 0].tolist() for line in tree.visible[row]] == paths

@@ -100,13 +100,19 @@ def test_the_head_keeps_a_head_dimension_that_is_not_width_over_heads():
     target = tiny.target(stock)
     head = tiny.head(target)
     assert head.state_dict()["layers.0.self_attn.q_proj.weight"].shape == (128, 96)
-    torch.testing.assert_close(cached_logits(head, target, 3), unrolled_logits(head, target, False)[:, 3], atol=1e-4, rtol=0)
+    torch.testing.assert_close(
+        cached_logits(head, target, 3), unrolled_logits(head, target, False)[:, 3], atol=1e-4, rtol=0
+    )
 
 
 def test_the_draft_vocabulary_is_the_most_frequent_tokens_as_offsets(target, tmp_path):
     counts = torch.zeros(tiny.VOCAB).index_fill(0, torch.tensor([200, 3, 7]), 5)
     for size, offsets in ((3, [3, 6, 198]), (6, [0, 0, 0, 0, 3, 195])):  # the second is filled up from id 0
-        save_head(new_head(derive_architecture(HeadConfig(draft_vocab_size=size), target.config), target, counts), target, tmp_path)
+        save_head(
+            new_head(derive_architecture(HeadConfig(draft_vocab_size=size), target.config), target, counts),
+            target,
+            tmp_path,
+        )
         saved = load_file(tmp_path / "model.safetensors")
         assert saved["d2t"].tolist() == offsets
         assert saved["t2d"].nonzero()[:, 0].tolist() == [j + offset for j, offset in enumerate(offsets)]

@@ -1,0 +1,7 @@
+defaults:
+  - capture_schema
+  - common
+  - target: null
+  - data: null
+  - _self_
+  - experiment: null

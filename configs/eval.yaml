@@ -1,0 +1,7 @@
+defaults:
+  - eval_schema
+  - common
+  - target: null
+  - decode: auto
+  - _self_
+  - experiment: null

@@ -1,0 +1,6 @@
+defaults:
+  - export_schema
+  - common
+  - target: null
+  - _self_
+  - experiment: null

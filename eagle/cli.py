@@ -1,0 +1,112 @@
+"""The `drafthead` command: Hydra in, typed settings out, one call."""
+
+import logging
+import os
+import sys
+from dataclasses import replace
+from difflib import get_close_matches
+from pathlib import Path
+from typing import cast
+
+import hydra
+from hydra.core.config_store import ConfigStore
+from hydra.core.hydra_config import HydraConfig
+from hydra.core.override_parser.types import Quote, QuotedString
+from hydra.errors import HydraException
+from hydra.types import RunMode
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
+
+from eagle.commands import COMMANDS, Command
+
+USAGE = """\
+usage: drafthead COMMAND [key=value ...]
+
+Distil EAGLE speculative-decoding heads and decode faster with them.
+
+{commands}
+
+`drafthead COMMAND --help` lists a command's keys. With -m, values separated by commas are swept.
+"""
+
+PATHS = ("out", "checkpoint", "metrics", "data.path", "prompts.path", "target.name", "target.offload_folder")
+MAPPINGS = ("data.columns", "prompts.columns", "train.losses", "target.template_args", "target.max_memory")
+
+for _name, _command in COMMANDS.items():
+    ConfigStore.instance().store(f"{_name}_schema", _command)
+
+
+def main(argv: list[str] | None = None) -> None:
+    name, *arguments = argv or sys.argv[1:] or ["--help"]
+    if name in ("-h", "--help"):
+        print(USAGE.format(commands="\n".join(f"  {key:8} {command.__doc__}" for key, command in COMMANDS.items())))
+        return
+    if name not in COMMANDS:
+        sys.exit(f"error: unknown command {name!r}; the commands are {', '.join(COMMANDS)}")
+    debugging = os.environ.get("HYDRA_FULL_ERROR")
+    os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises, instead of printing its own report
+    sys.argv[1:] = [_as_meant(argument, sweep=bool({"-m", "--multirun"} & {*arguments})) for argument in arguments]
+    try:
+        hydra.main("pkg://eagle.configs", name, version_base="1.3")(run)()
+    except KeyboardInterrupt as stop:
+        print(str(stop) or "Stopped.", file=sys.stderr)
+        sys.exit(130)
+    except (ValueError, OSError, HydraException, OmegaConfBaseException) as error:
+        if debugging == "1":
+            raise
+        sys.exit(f"error: {_one_line(error, name)}")
+    finally:
+        os.environ["HYDRA_FULL_ERROR"] = debugging or "0"
+
+
+def _as_meant(argument: str, sweep: bool) -> str:
+    """Spares users two rules of Hydra's grammar: quoting a path, and + before a new key of a mapping."""
+    key, _, value = argument.partition("=")
+    if key in PATHS and value not in ("", "null") and value[0] not in "'\"" and not (sweep and "," in value):
+        return f"{key}={QuotedString(value, Quote.single).with_quotes()}"
+    return f"++{argument}" if key.startswith(MAPPINGS) else argument
+
+
+def run(config: DictConfig) -> None:
+    job = HydraConfig.get()
+    # Merged into a fresh schema, since Hydra lets + add any key, even a misspelt one.
+    schema = OmegaConf.structured(COMMANDS[str(job.job.config_name)])
+    command = cast(Command, OmegaConf.to_object(OmegaConf.merge(schema, OmegaConf.to_container(config, resolve=True))))
+    out = Path(job.runtime.output_dir if job.mode == RunMode.MULTIRUN else command.out).expanduser()
+    existing = next(path for path in (out, *out.absolute().parents) if path.exists())
+    if not (existing.is_dir() and os.access(existing, os.W_OK)):
+        raise ValueError(f"out={out} cannot be written: {existing} is not a writable folder")
+    log = logging.getLogger("eagle")
+    log.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)
+    log.handlers, log.propagate = [_Handler()], False
+    replace(command, out=str(out)).run()
+
+
+class _Handler(logging.StreamHandler):
+    """Writes to whatever stderr is now, which under a progress bar is the bar's console."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        print(("warning: " if record.levelno > logging.INFO else "") + record.getMessage(), file=sys.stderr)
+
+
+def _one_line(error: BaseException, command: str) -> str:
+    text, cause = str(error), error.__cause__
+    if isinstance(unknown := cause or error, ConfigAttributeError | ConfigKeyError):
+        key = text.split("'")[1] if text.startswith("Could not override") else str(unknown.full_key)
+        close = get_close_matches(key, _keys(OmegaConf.structured(COMMANDS[command])), 1)
+        hint = f"did you mean {close[0]}?" if close else f"see drafthead {command} --help"
+        return f"drafthead {command} has no key {key}; {hint}"
+    if override := getattr(error, "override", None):
+        return f"cannot parse {override}; write key=value, quoting unusual values twice, as in \"key='a (b)'\""
+    if isinstance(error, HydraException) and isinstance(cause, OmegaConfBaseException):
+        text += ": " + str(cause).partition("\n")[0]
+    return " ".join(text.partition("Config search path")[0].split())
+
+
+def _keys(config: DictConfig, prefix: str = "") -> list[str]:
+    nested = [_keys(value, f"{key!s}.") for key, value in config.items() if isinstance(value, DictConfig)]
+    return [f"{prefix}{key!s}" for key in config] + [key for keys in nested for key in keys]
+
+
+if __name__ == "__main__":
+    main()

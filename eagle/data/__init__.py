@@ -1,0 +1,1 @@
+"""Conversations -> token ids and masks -> the target's answers and features."""

@@ -1,0 +1,220 @@
+"""Fills a store shard by shard. Shards do not depend on each other, so a killed capture resumes exactly."""
+
+import logging
+import math
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict
+from functools import partial
+from itertools import chain, count, islice
+from pathlib import Path
+from typing import Any
+
+from eagle.config import DataConfig
+from eagle.console import progress
+from eagle.data.conversations import Conversation, Rejects
+from eagle.data.mixing import read_mix, sources
+from eagle.data.sources import digest
+from eagle.data.store import HELDOUT, MANIFEST, VERSION, Store, check_target, shard_notes, shard_path, write_shard
+from eagle.data.writer import PROMPT_TOKENS, Writer
+from eagle.decoding.sampling import derive_seed
+from eagle.files import atomic, changed_settings, check_version, free_bytes, read_json, write_json
+from eagle.ranks import Ranks
+from eagle.target import Target
+
+log = logging.getLogger(__name__)
+
+DEFAULT_CONVERSATIONS = 2048  # that the target writes when nothing else limits it
+GIB = 2**30
+
+Chunk = tuple[str, Callable[[], list[Conversation]]]  # a shard's name, and how to get its conversations
+
+
+def data_settings(data: DataConfig) -> dict[str, Any]:
+    """What fixes the contents of a store."""
+    settings = asdict(data) | {"contents": [digest(source) for source, _ in sources(data)]}
+    return {key: value for key, value in settings.items() if key not in ("max_gib", "max_rejects", "streaming")}
+
+
+def capture(
+    target: Target,
+    data: DataConfig,
+    taps: Sequence[int],
+    out: str | Path,
+    seed: int = 0,
+    conversations: int | None = None,
+    minutes: float | None = None,
+) -> Store:
+    """Write the store in `out`, or finish or reuse the one that is there. With no taps it holds tokens only.
+
+    `conversations` and `minutes` bound what the target writes by itself, where `data` sets no bound.
+    """
+    folder, ranks = Path(out).expanduser(), Ranks(target.settings.tensor_parallel > 1)
+    settings = {
+        "data": data_settings(data),
+        "taps": list(taps),
+        "seed": seed,
+        "template_args": target.chat.template_args,
+    }
+    manifest = {
+        "format_version": VERSION,
+        "target": target.name,
+        "fingerprint": target.fingerprint,
+        "final_tap": target.final,
+        "settings": settings,
+        "shards": None,
+    }
+    if (folder / MANIFEST).exists():
+        manifest = read_json(folder / MANIFEST)
+        check_version(manifest.get("format_version"), VERSION, folder)
+        check_target(manifest, target, folder)
+        if changes := changed_settings(manifest["settings"], settings):
+            raise ValueError(f"{folder} holds a store made with other settings ({'; '.join(changes)}); use another out")
+        if manifest["shards"] is not None:
+            log.info("Reusing the data in %s", folder)
+            return Store(folder)
+
+    if sources(data) or data.limit or data.minutes:
+        conversations, minutes = data.limit, data.minutes
+    else:
+        conversations = min(conversations or DEFAULT_CONVERSATIONS, DEFAULT_CONVERSATIONS)
+    job = _Capture(Writer(target, data, taps), folder, seed, conversations, minutes)
+    job.survey()
+    ranks.wait()
+    if ranks.main:
+        write_json(folder / MANIFEST, manifest)
+    job.fill(ranks)
+    ranks.wait()
+    names = sorted(path.stem for path in folder.glob("shard-*.safetensors"))
+    job.account(names, ranks.main)
+    if ranks.main:
+        write_json(folder / MANIFEST, manifest | {"shards": names})
+    ranks.wait()
+    return Store(folder)
+
+
+class _Capture:
+    def __init__(self, writer: Writer, folder: Path, seed: int, total: int | None, minutes: float | None) -> None:
+        self.writer, self.data, self.folder, self.seed = writer, writer.data, folder, seed
+        self.total, self.minutes = total, minutes
+        self.token_bytes = 5 + len(writer.taps) * writer.target.config.hidden_size * writer.dtype.itemsize
+        self.unreadable = Rejects(quiet=True)
+        self.written = sum(path.stat().st_size for path in folder.glob("*.safetensors"))
+
+    def survey(self) -> None:
+        """Before the target does any work: are the rows usable, and will the result fit?"""
+        data, tokens = self.data, 0
+        if sources(data):
+            rejects, self.total = Rejects(), 0
+            # Under a time limit the source may be endless, so only its start is looked at.
+            for conversation in islice(read_mix(data, rejects), 1000 if self.minutes else None):
+                self.total += 1
+                try:
+                    tokens += self.writer.most_tokens(conversation)
+                except ValueError as error:
+                    rejects.add(conversation.origin, error)
+                if self.total % 1000 == 0 and not self.minutes:
+                    self._check_room(tokens * self.token_bytes, "at least")
+            rejects.check(data.max_rejects)
+            self.total = data.limit if self.minutes else self.total
+        elif self.total:
+            longest = len(self.writer.target.chat.user_turn_start()) + PROMPT_TOKENS + data.max_new_tokens
+            tokens = (self.total + data.heldout) * min(longest, self.writer.max_length)
+        if not self.total or (self.minutes and sources(data)):
+            log.info("Writing data for %g minutes, at %.1f KiB a token", self.minutes, self.token_bytes / 1024)
+        else:
+            self._check_room(tokens * self.token_bytes, "up to")
+            bound = f"for {self.minutes:g} minutes, or until there are " if self.minutes else ""
+            size = tokens * self.token_bytes / GIB
+            log.info("Writing %s%d conversations: up to %.2f GiB in %s", bound, self.total, size, self.folder)
+
+    def fill(self, ranks: Ranks) -> None:
+        spent, last, tokens, failed = 0.0, 0.0, 0, Rejects()
+        shards = math.ceil(self.total / self.data.shard_rows) + 1 if self.total else None
+        with progress("Writing data", ranks.main) as report:
+            for number, (name, conversations) in enumerate(self._chunks()):
+                if number % ranks.replicas != ranks.replica:
+                    continue
+                # The time limit is kept by not starting a shard that would pass it.
+                if self.minutes and number > ranks.replicas and ranks.agree(spent + last > self.minutes * 60):
+                    break
+                path = shard_path(self.folder, name)
+                if not path.exists():
+                    self._write(path, conversations, failed, ranks)
+                self.writer.forget()
+                notes = shard_notes(path)
+                last, spent, tokens = notes["seconds"], spent + notes["seconds"], tokens + notes["tokens"]
+                shares = [(number + 1) / shards if shards else None, self.minutes and spent / 60 / self.minutes]
+                report(max(filter(None, shares), default=None), f"{tokens:,} tokens  {tokens / spent:.0f} tokens/s")
+
+    def account(self, names: list[str], main: bool) -> None:
+        """List every rejected row in a file, and stop if there are too many."""
+        rejects, tokens = self.unreadable, 0
+        rejects.seen = len(rejects.rows)
+        for name in (HELDOUT, *names):
+            notes = shard_notes(shard_path(self.folder, name))
+            rejects.rows += map(tuple, notes["rejects"])
+            rejects.seen += notes["conversations"]
+            tokens += notes["tokens"] * (name != HELDOUT)
+        if rejects.rows and main:
+            with atomic(self.folder / "rejects.txt") as scratch:
+                scratch.write_text("".join(f"{origin}: {reason}\n" for origin, reason in rejects.rows), "utf-8")
+            log.warning(
+                "%d of %d rows were rejected: see %s", len(rejects.rows), rejects.seen, self.folder / "rejects.txt"
+            )
+        rejects.check(self.data.max_rejects)
+        if not tokens:
+            raise ValueError("the data has nothing to train on")
+
+    def _write(
+        self, path: Path, conversations: Callable[[], list[Conversation]], failed: Rejects, ranks: Ranks
+    ) -> None:
+        start, given, before = time.monotonic(), conversations(), len(failed.rows)
+        samples = self.writer.write(given, derive_seed(self.seed, path.stem), path.stem == HELDOUT, failed)
+        failed.seen += len(given)
+        if failed.seen >= 100:
+            failed.check(max(self.data.max_rejects, 0.9))  # hopeless: do not spend hours to say so
+        tokens = sum(len(sample.tokens) for sample in samples)
+        self._check_room(self.written + tokens * self.token_bytes * ranks.replicas, "at least")
+        self.written += tokens * self.token_bytes * ranks.replicas
+        notes = {"seconds": time.monotonic() - start, "tokens": tokens, "conversations": len(given)}
+        if ranks.leads_replica:
+            write_shard(path, samples, self.writer.taps, notes | {"rejects": failed.rows[before:]})
+        ranks.agree(True)  # the others wait for the file
+
+    def _check_room(self, need: int, bound: str) -> None:
+        free, allowed = free_bytes(self.folder) + self.written, (self.data.max_gib or math.inf) * GIB
+        if need > min(free, allowed):
+            room = f"{free / GIB:.1f} GiB of disk are free" if free < allowed else f"data.max_gib={self.data.max_gib:g}"
+            raise ValueError(
+                f"the store needs {bound} {need / GIB:.3g} GiB, but {room}; "
+                "lower data.limit, or train with data.online=true, which stores no features"
+            )
+
+    def _chunks(self) -> Iterator[Chunk]:
+        """The held-out shard, then the others."""
+        rows = self.data.shard_rows
+        names = (f"shard-{number:06}" for number in count())
+        if sources(self.data):
+            # Every tenth of the first rows is held out, so a small file keeps most of its own.
+            stream = read_mix(self.data, self.unreadable)
+            first = list(islice(stream, 10 * self.data.heldout))
+            heldout = first[9::10]
+            del first[9::10]
+            yield HELDOUT, heldout.copy
+            asked = [conversation.messages for conversation in heldout]
+            rest = (conversation for conversation in chain(first, stream) if conversation.messages not in asked)
+            while chunk := list(islice(rest, rows)):
+                yield next(names), chunk.copy
+            return
+
+        write = partial(self.writer.prompts, seed=self.seed)
+        heldout = write(HELDOUT, min(self.data.heldout, self.total or self.data.heldout))
+        asked = [conversation.messages for conversation in heldout]
+
+        def unseen(name: str, number: int) -> list[Conversation]:
+            return [conversation for conversation in write(name, number) if conversation.messages not in asked]
+
+        yield HELDOUT, heldout.copy
+        for start, name in zip(range(0, self.total or 2**62, rows), names, strict=False):
+            yield name, partial(unseen, name, min(rows, (self.total or 2**62) - start))

@@ -1,0 +1,32 @@
+"""Shows what training would see."""
+
+from itertools import islice
+
+from rich.console import Console
+
+from eagle.config import DataConfig, TargetConfig
+from eagle.data.conversations import Rejects
+from eagle.data.mixing import read_mix, sources
+from eagle.data.samples import coloured
+from eagle.data.store import Store, is_store
+from eagle.data.writer import Writer
+from eagle.target import load_target
+from eagle.target.loading import load_chat
+
+
+def preview(target: TargetConfig, data: DataConfig, rows: int, seed: int = 0) -> None:
+    if is_store(data.path):
+        store = Store(str(data.path))
+        chat = load_chat(store.target_settings(target))
+        samples = [store.train.read(index, ()) for index in range(min(rows, len(store.train)))]
+    else:
+        rejects = Rejects()
+        given = list(islice(read_mix(data, rejects), rows))
+        writer = Writer(load_target(target), data, ())
+        conversations = given if sources(data) else writer.prompts("sample", rows, seed)
+        chat, samples = writer.target.chat, writer.write(conversations, seed, False, rejects)
+        rejects.check(1)
+    console = Console(markup=False, highlight=False, emoji=False)
+    for sample in samples:
+        console.print(f"{sample.origin}: {sum(sample.mask)} of {len(sample.mask)} tokens supervised", style="bold")
+        console.print(coloured(sample, chat), "", sep="\n", soft_wrap=True)

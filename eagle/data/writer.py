@@ -1,0 +1,131 @@
+"""Conversations -> finished samples, with the target's answers and features."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from itertools import groupby
+
+import torch
+from torch import Tensor
+
+from eagle.attention import KVCache
+from eagle.config import DataConfig, DecodeConfig
+from eagle.data.answers import answer
+from eagle.data.conversations import Conversation, Rejects
+from eagle.data.samples import Sample, given_turns, join_turns
+from eagle.decoding import Engine, Generation
+from eagle.decoding.prefixes import Prefixes
+from eagle.decoding.sampling import derive_seed
+from eagle.target import Target
+
+ROW_TOKENS = 512  # `data.batch_size` rows of this length share the cache; longer rows go in smaller batches
+PROMPT_TOKENS = 96
+OPENING_TOKENS = 12  # of the text that a base model is asked to continue
+
+
+def compute_features(target: Target, tokens: Sequence[int], taps: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """[tokens - 1, taps * H] from a pass over given text, rounded as a store would round them."""
+    size, fed = DecodeConfig.prefill_chunk, tokens[:-1]
+    with torch.inference_mode():
+        cache = KVCache(target.specs)
+        cache.reserve(1, len(fed))
+        chunks = [target.prefill(cache, 0, fed[at : at + size], taps)[1] for at in range(0, len(fed), size)]
+    return torch.cat(chunks).to(dtype)
+
+
+class Writer:
+    """With no taps it writes tokens alone."""
+
+    def __init__(self, target: Target, data: DataConfig, taps: Sequence[int]) -> None:
+        self.engine, self.target, self.data, self.taps = Engine(target), target, data, taps
+        self.dtype: torch.dtype = getattr(torch, data.dtype)
+        self.max_length = min(data.max_length, target.max_positions)
+        self.forget()
+
+    def forget(self) -> None:
+        """Reused cache rows differ from fresh ones in the last bits, so each shard starts without any."""
+        self._prefixes = Prefixes(self.data.batch_size * ROW_TOKENS // 4)
+
+    def prompts(self, name: str, number: int, seed: int) -> list[Conversation]:
+        """Given its chat template up to the start of a user's turn, a chat model writes that turn (Magpie)."""
+        chat, seeds = self.target.chat, [derive_seed(seed, name, index) for index in range(number)]
+        most = max(1, min(PROMPT_TOKENS if chat.templated else OPENING_TOKENS, self.max_length // 4))
+        generations = self._generate([chat.user_turn_start()] * number, seeds, temperature=1.0, most=most)
+        texts = filter(None, dict.fromkeys(generation.text.strip() for generation in generations))
+        unanswered = {"role": "assistant", "content": None}
+        return [
+            Conversation(f"{name} prompt {index}", [{"role": "user", "content": text}, unanswered])
+            for index, text in enumerate(texts, 1)
+        ]
+
+    def write(self, conversations: Sequence[Conversation], seed: int, heldout: bool, rejects: Rejects) -> list[Sample]:
+        """Held-out answers are always the target's greedy ones, which is what acceptance is measured on."""
+        chat = self.target.chat
+        if rewrite := heldout or self.data.answers == "rewrite":
+            temperature = 0.0 if heldout else self.data.temperature
+            generate = partial(self._generate, temperature=temperature, most=self.data.max_new_tokens)
+            written = answer([self._opening(conversation) for conversation in conversations], chat, generate, seed)
+        samples = []
+        for index, conversation in enumerate(conversations):
+            try:
+                turns = written[index] if rewrite else given_turns(conversation, chat)
+                if turns[0].error:
+                    raise ValueError(turns[0].error)
+                joined = join_turns(conversation.origin, (t for t in turns if not t.error), self.max_length)
+                samples += [self._with_features(sample) for sample in joined]
+            except ValueError as error:
+                rejects.add(conversation.origin, error)
+        return samples
+
+    def most_tokens(self, conversation: Conversation) -> int:
+        """How many tokens it will add to a store, if every rewritten answer runs to its limit."""
+        chat, messages = self.target.chat, self._opening(conversation).messages
+        if self.data.answers == "keep":
+            samples = join_turns(conversation.origin, given_turns(conversation, chat), self.max_length)
+            return sum(len(sample.tokens) for sample in samples)
+        answers = [i for i, message in enumerate(messages) if message["role"] == "assistant"]
+        first = len(chat.prompt_ids(messages[: answers[0]], conversation.tools))
+        if first >= self.max_length:
+            raise ValueError(f"its prompt has {first} tokens, and data.max_length is {self.max_length}")
+        later = sum(len(chat.encode(m["content"])) for m in messages[answers[0] :] if m["role"] != "assistant")
+        return min(first + later + len(answers) * self.data.max_new_tokens, self.max_length)
+
+    def _opening(self, conversation: Conversation) -> Conversation:
+        """A long piece of plain text is cut, to leave the target room to go on from it."""
+        chat, (text, *rest) = self.target.chat, conversation.messages
+        if not conversation.plain or len(tokens := chat.encode(text["content"], start=False)) <= self.max_length // 2:
+            return conversation
+        return replace(conversation, messages=[text | {"content": chat.decode(tokens[: self.max_length // 2])}, *rest])
+
+    def _generate(self, prompts: list[list[int]], seeds: list[int], temperature: float, most: int) -> list[Generation]:
+        generations = [Generation(prompt) for prompt in prompts]
+
+        def rows_taken(index: int) -> int:
+            length = min(len(prompts[index]) + most, self.max_length)
+            return 2 ** math.ceil(math.log2(max(1, length / ROW_TOKENS)))
+
+        fitting = [index for index, prompt in enumerate(prompts) if len(prompt) < self.max_length]
+        for share, members in groupby(sorted(fitting, key=rows_taken), rows_taken):
+            group = list(members)
+            for update in self.engine.stream(
+                [prompts[index] for index in group],
+                seed=[seeds[index] for index in group],
+                capture=self.taps,
+                prefixes=self._prefixes,
+                mode="plain",
+                temperature=temperature,
+                max_new_tokens=min(most, self.max_length - min(len(prompts[i]) for i in group)),
+                batch_size=max(1, self.data.batch_size // share),
+            ):
+                generation = generations[group[update.index]] = update.generation
+                if generation.features is not None:
+                    generation.features = generation.features.to(self.dtype)
+        return generations
+
+    def _with_features(self, sample: Sample) -> Sample:
+        if self.taps and sample.features is None:
+            sample.features = compute_features(self.target, sample.tokens, self.taps, self.dtype).cpu()
+        if sample.features is not None and not sample.features.isfinite().all():
+            raise ValueError("the target's features for it are not finite")
+        return sample

@@ -1,0 +1,1 @@
+"""Measuring a head: acceptance, and speed against plain decoding."""

@@ -1,0 +1,126 @@
+"""Decodes prompts with the head and without it, and records what each took."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import asdict
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from eagle.attention import KVCache
+from eagle.config import PromptsConfig
+from eagle.console import progress
+from eagle.data.answers import answer
+from eagle.decoding import Engine
+from eagle.decoding.prefixes import common_length
+from eagle.evaluation.hardware import hardware
+from eagle.evaluation.metrics import acceptance_length, acceptance_metrics, interval
+from eagle.evaluation.prompts import Prompts
+from eagle.evaluation.race import Race, Turn
+from eagle.files import atomic, write_json
+from eagle.target import Target
+
+
+def evaluate(
+    engine: Engine,
+    prompts: Prompts | PromptsConfig | None = None,
+    out: str | Path | None = None,
+    seed: int = 0,
+    plain: bool = True,
+    transformers: bool = False,
+) -> dict[str, Any]:
+    """Returns the metrics, and leaves them in `out` with the generations. docs/evaluation.md defines each."""
+    prompts = prompts if isinstance(prompts, Prompts) else Prompts.read(prompts or PromptsConfig())
+    conversations, race = prompts.conversations, Race(engine, plain, transformers)
+    race.warm_up()
+    total = sum(message["role"] == "assistant" for c in conversations for message in c.messages)
+    with progress("Decoding") as report:
+        race.report = lambda: report(len(race.turns) / total, f"{len(race.turns)} of {total} answers")
+        answers = answer(conversations, engine.target.chat, race, seed)
+
+    lines, categories, failed = list[dict[str, Any]](), dict[str, list[Turn]](), list(prompts.rejects.rows)
+    for conversation, generations in zip(conversations, answers, strict=True):
+        for number, generation in enumerate(generations, 1):
+            line: dict[str, Any] = {"origin": conversation.origin, "turn": number, "category": conversation.category}
+            if generation.error:
+                failed.append((conversation.origin, generation.error))
+            elif turn := race.turns.get(id(generation)):
+                categories.setdefault(conversation.category or "all", []).append(turn)
+                line |= {"acceptance_length": generation.acceptance_length, "rounds": len(generation.rounds)}
+                line |= {"divergence": _divergence(turn, engine.target)} if plain else {}
+            else:
+                continue  # a tool call, kept as given
+            keys = ("prompt_ids", "token_ids", "text", "finish_reason", "error")
+            lines.append(line | {key: getattr(generation, key) for key in keys})
+    turns = list(race.turns.values())
+    if not turns:
+        raise ValueError(f"no prompt could be decoded: {': '.join(failed[-1]) if failed else 'all are tool calls'}")
+
+    divergences = [line["divergence"] | {"origin": line["origin"]} for line in lines if line.get("divergence")]
+    comparable = transformers and not engine.settings.temperature
+    metrics = acceptance_metrics([turn.generation for turn in turns], engine.fixed_depth()) | _speeds(turns)
+    metrics |= {
+        "seconds": dict(race.phases),
+        "matches_plain": not divergences if plain else None,
+        "divergences": len(divergences) if plain else None,
+        "first_divergence": next(iter(divergences), None),
+        "matches_transformers": all(t.written["head"] == t.written["transformers"] for t in turns)
+        if comparable
+        else None,
+        "by_category": {name: _category(members) for name, members in categories.items()},
+        "skipped": [f"{origin}: {reason}" for origin, reason in failed],
+        **engine.target.describe(),
+        "hardware": hardware(engine.target.device),
+        "head": engine.head and {"kind": engine.head.arch.kind, "hidden_size": engine.head.arch.hidden_size},
+        "decode": asdict(engine.settings),
+        "prompts": asdict(prompts.settings),
+        "template": {"text": engine.target.chat.tokenizer.chat_template, "args": engine.target.chat.template_args},
+        "seed": seed,
+        "versions": {name: version(name) for name in ("torch", "transformers")},
+    }
+    if out is not None:
+        with atomic(Path(out) / "generations.jsonl") as scratch:
+            scratch.write_text("".join(json.dumps(line) + "\n" for line in lines))
+        write_json(Path(out) / "metrics.json", metrics)
+    return metrics
+
+
+def _speeds(turns: Sequence[Turn]) -> dict[str, Any]:
+    """New tokens over wall-clock time, prefill included."""
+
+    def rate(name: str) -> float | None:
+        if name not in turns[0].seconds:
+            return None
+        return sum(len(turn.written[name]) for turn in turns) / sum(turn.seconds[name] for turn in turns)
+
+    head, plain, stock = rate("head"), rate("plain"), rate("transformers")
+    return {
+        "answers": len(turns),
+        "tokens": sum(len(turn.generation.token_ids) for turn in turns),
+        "tokens_per_second": head,
+        "plain_tokens_per_second": plain,
+        "speedup": head and plain and head / plain,
+        "transformers_tokens_per_second": stock,
+        "speedup_over_transformers": head and stock and head / stock,
+    }
+
+
+def _category(turns: Sequence[Turn]) -> dict[str, Any]:
+    generations = [turn.generation for turn in turns]
+    length = acceptance_length([round_ for generation in generations for round_ in generation.rounds])
+    return {"acceptance_length": length, "acceptance_length_interval": interval(generations)} | _speeds(turns)
+
+
+@torch.inference_mode()
+def _divergence(turn: Turn, target: Target) -> dict[str, Any] | None:
+    """Where the output leaves plain decoding's, and how close the two tokens were. 16 bits can flip a near-tie."""
+    ours, theirs = turn.written["head"], turn.written["plain"]
+    if ours == theirs:
+        return None
+    at = common_length(ours, theirs)
+    final = target.prefill(KVCache(target.specs), 0, turn.generation.prompt_ids + ours[:at])[0]
+    logits = target.logits(final[None, -1:])[0, 0]
+    margin = abs(logits[ours[at]] - logits[theirs[at]]).item()
+    return {"position": at, "token": ours[at], "plain_token": theirs[at], "logit_margin": margin}

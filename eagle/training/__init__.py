@@ -1,0 +1,1 @@
+"""Distilling a head: the unroll, the losses and the loop."""

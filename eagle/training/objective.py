@@ -1,0 +1,118 @@
+"""The unroll and its loss."""
+
+from collections.abc import Iterator
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from eagle.attention import UnrollAttention
+from eagle.heads import Head
+from eagle.target import Target
+from eagle.training.batches import Packed
+from eagle.training.losses import FEATURE_LOSSES, TOKEN_LOSSES
+from eagle.training.recipe import Recipe
+
+# Logits held at once. A CPU wants them in its cache; a GPU wants few, large products.
+CHUNK_LOGITS = {"cpu": 2**22, "cuda": 2**24}
+
+
+def unroll(head: Head, batch: Packed, features: Tensor, steps: int, dense: bool = False) -> Tensor:
+    """[steps, N, width]: the head's output at each depth of a chain drafted from every row, tokens forced."""
+    attend = UnrollAttention(head.specs(head.dtype), batch.bounds, dense)
+    state, outputs = head.fuse(features.to(head.dtype))[None], []
+    for step in range(steps):
+        # A token rolled in from the next sample reaches only steps that are not supervised.
+        state, output = head(state, batch.tokens.roll(-step)[None], batch.positions[None] + step, attend)
+        outputs.append(output)
+    return torch.cat(outputs)
+
+
+class Objective(nn.Module):
+    """The head with its loss. `dtype` is that of the matrix products; weights and losses stay fp32."""
+
+    def __init__(self, head: Head, target: Target, recipe: Recipe, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.head, self.target, self.recipe, self.dtype = head, target, recipe, dtype
+        head.requires_grad_(True)
+        if head.arch.own_output:
+            head.lm_head.requires_grad_(recipe.train_output)
+        if head.arch.own_embedding:
+            head.embed_tokens.requires_grad_(head.arch.narrow)
+        weight, bias = target.output_weights()
+        kept = head.target_ids() if head.arch.draft_vocab_size < len(weight) else slice(None)
+        self._teacher = weight[kept].to(dtype), bias[kept].to(dtype) if bias.any() else None
+
+    def forward(self, batch: Packed, seed: int = 0) -> Tensor:
+        """The loss, summed over supervised tokens and weighted over steps."""
+        recipe, features = self.recipe, batch.features
+        if recipe.noise:
+            features = features + self._noise(batch, seed)
+        outputs, exists = self._predictions(batch, features, recipe.unroll)
+        weights = exists * recipe.step_decay ** torch.arange(recipe.unroll, device=exists.device)[:, None]
+        final = batch.final[batch.labelled]
+        loss = weights.new_zeros(())
+        if recipe.losses.keys() & TOKEN_LOSSES:
+            loss = self._token_loss(outputs, final, weights)
+        for name in sorted(recipe.losses.keys() & FEATURE_LOSSES):
+            loss = loss + recipe.losses[name] * (FEATURE_LOSSES[name](outputs.float(), final.float()) * weights).sum()
+        return loss
+
+    @torch.no_grad()
+    def correct(self, batch: Packed, steps: int) -> Tensor:
+        """[steps, M]: whether the head's first choice at each step is the labelled token."""
+        outputs, exists = self._predictions(batch, batch.features, steps)
+        weight, bias = self._output_layer()
+        choices = [F.linear(outputs[:, rows].to(self.dtype), weight, bias).argmax(-1) for rows in self._chunks(outputs)]
+        return (self.head.target_ids()[torch.cat(choices, 1)] == batch.tokens[batch.labelled]) & exists
+
+    def _predictions(self, batch: Packed, features: Tensor, steps: int) -> tuple[Tensor, Tensor]:
+        """[steps, M, width]: the outputs that predict each labelled token; and which of them exist."""
+        with torch.autocast(features.device.type, self.dtype, enabled=self.dtype != torch.float32):
+            outputs = unroll(self.head, batch, features, steps)
+        rows, exists = batch.drafts(steps)
+        rows = rows + torch.arange(steps, device=rows.device)[:, None] * outputs.shape[1]
+        return outputs.flatten(0, 1).index_select(0, rows.flatten()).unflatten(0, rows.shape), exists
+
+    def _token_loss(self, outputs: Tensor, final: Tensor, weights: Tensor) -> Tensor:
+        """Chunk by chunk, each differentiated at once, so that no logits are kept for the backward pass."""
+        weight, bias = self._output_layer()
+        trains = self.recipe.train_output
+        value, grad = weights.new_zeros(()), torch.empty_like(outputs)
+        weight_grad = torch.zeros_like(weight, dtype=torch.float32) if trains else None
+        for rows in self._chunks(outputs):
+            teacher = self.target.finish_logits(F.linear(final[rows].to(self.dtype), *self._teacher)).softmax(-1)
+            chunk = outputs[:, rows].detach().to(self.dtype).contiguous()
+            with torch.enable_grad():
+                logits = F.linear(chunk, weight, bias).requires_grad_()
+                finished = logits if self.head.arch.own_output else self.target.finish_logits(logits)
+                log_q = finished.log_softmax(-1, dtype=torch.float32)
+                losses = (
+                    w * TOKEN_LOSSES[n](log_q, teacher) for n, w in self.recipe.losses.items() if n in TOKEN_LOSSES
+                )
+                loss = (sum(losses) * weights[:, rows]).sum()
+                (grad_logits,) = torch.autograd.grad(loss, logits)
+            value += loss.detach()
+            grad[:, rows] = grad_logits @ weight
+            if weight_grad is not None:
+                weight_grad += grad_logits.flatten(0, 1).T @ chunk.flatten(0, 1)
+        # A term that is worth nothing and has these gradients hands them to autograd.
+        carrier = (outputs * grad).sum(dtype=torch.float32)
+        if weight_grad is not None:
+            carrier = carrier + (self.head.lm_head.weight * weight_grad).sum()
+        return value + (carrier - carrier.detach())
+
+    def _output_layer(self) -> tuple[Tensor, Tensor | None]:
+        return (self.head.lm_head.weight.detach().to(self.dtype), None) if self.head.arch.own_output else self._teacher
+
+    def _chunks(self, outputs: Tensor) -> Iterator[slice]:
+        steps, count, _ = outputs.shape
+        size = max(16, CHUNK_LOGITS[outputs.device.type] // (steps * self.head.arch.draft_vocab_size))
+        return (slice(start, start + size) for start in range(0, max(count, 1), size))
+
+    def _noise(self, batch: Packed, seed: int) -> Tensor:
+        """EAGLE-1's input noise, which is smaller in longer samples."""
+        device = batch.features.device
+        sizes = torch.tensor(batch.bounds, device=device).diff()
+        uniform = torch.rand(batch.features.shape, generator=torch.Generator(device).manual_seed(seed), device=device)
+        return (uniform - 0.5) * self.recipe.noise * 512 / (sizes + 1).repeat_interleave(sizes)[:, None]

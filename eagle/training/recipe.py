@@ -1,0 +1,43 @@
+"""The training settings that depend on the kind and width of the head."""
+
+from dataclasses import dataclass
+
+from eagle.config import TrainConfig
+from eagle.heads import Architecture
+from eagle.training.losses import FEATURE_LOSSES, TOKEN_LOSSES
+
+DEFAULT_EPOCHS = 4
+
+
+@dataclass(frozen=True)
+class Recipe:
+    unroll: int
+    losses: dict[str, float]
+    noise: float
+    learning_rate: float
+    train_output: bool
+    step_decay: float
+
+
+def resolve_recipe(train: TrainConfig, arch: Architecture) -> Recipe:
+    if arch.kind == "eagle1":
+        unroll, losses, noise = 1, {"regression": 1.0, "soft_ce": 0.1}, 0.2
+    else:
+        unroll, losses, noise = 3, {"soft_ce": 1.0}, 0.0
+    losses = {name: weight for name, weight in (train.losses or losses).items() if weight}
+    known = [*TOKEN_LOSSES, *FEATURE_LOSSES]
+    if not losses or losses.keys() - known or min(losses.values()) < 0:
+        raise ValueError(f"train.losses={train.losses} must give weights above 0 to some of {', '.join(known)}")
+    if arch.kind == "eagle3" and arch.narrow and losses.keys() & FEATURE_LOSSES:
+        raise ValueError("train.losses: a narrow EAGLE-3 head has no output of the target's width to regress")
+    train_output = arch.own_output and arch.narrow if train.train_output is None else train.train_output
+    if train_output and not (arch.own_output and losses.keys() & TOKEN_LOSSES):
+        raise ValueError("train.train_output=true needs a token loss, and a head with an output layer of its own")
+    return Recipe(
+        unroll=train.unroll or unroll,
+        losses=losses,
+        noise=noise if train.noise is None else train.noise,
+        learning_rate=train.learning_rate or min(3e-3, 1.0 / arch.hidden_size),
+        train_output=train_output,
+        step_decay=train.step_decay,
+    )

@@ -1,0 +1,76 @@
+"""A run's folder: its settings, and checkpoints from which it continues exactly."""
+
+import shutil
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from accelerate import Accelerator
+
+from eagle.files import changed_settings, check_version, read_json, write_json
+from eagle.ranks import Ranks
+
+VERSION = 1
+LIMITS = ("max_steps", "minutes", "epochs")
+FREE = ("save_minutes", "gradient_checkpointing")  # settings that change no weight
+
+
+@dataclass
+class Progress:
+    step: int = 0
+    tokens: int = 0  # supervised ones
+    epochs: float = 0.0
+    seconds: float = 0.0
+    skipped: int = 0  # steps with a non-finite gradient
+    evaluations: int = 0
+    loss: float | None = None  # a running average
+    acceptance: float | None = None  # held-out, at the latest evaluation
+    best: float | None = None  # the same for the head that is saved
+    finished: bool = False
+
+
+class RunFolder:
+    def __init__(self, out: str | Path) -> None:
+        self.path = Path(out).expanduser()
+        self.head, self.store, self.log = self.path / "head", self.path / "store", self.path / "train_log.jsonl"
+        self._states = self.path / "state"
+
+    def latest(self) -> Path | None:
+        """The last complete checkpoint. `progress.json` is written last, so a half-written one has none."""
+        return max((file.parent for file in self._states.glob("*/progress.json")), default=None)
+
+    def open(self, settings: dict[str, Any]) -> Progress:
+        """Where the run stands. Other settings than it began with are refused, but a finished run may grow."""
+        latest = self.latest()
+        if latest is None:
+            if self.head.exists() and not (self.path / "run.json").exists():
+                raise ValueError(f"{self.head} already holds a head that this run did not make; use another out")
+            return Progress()
+        saved = read_json(latest / "progress.json")
+        check_version(saved.get("format_version"), VERSION, latest)
+        progress, before = Progress(**saved["progress"]), saved["settings"]
+        old, new = ({key: train["train"][key] for key in LIMITS} for train in (before, settings))
+        grown = all(old[key] is None or new[key] is None or new[key] >= old[key] for key in LIMITS)
+        free = (*FREE, *LIMITS) if progress.finished and grown else FREE
+        before["train"] = {key: value for key, value in before["train"].items() if key not in free}
+        if changes := changed_settings(before, settings):
+            raise ValueError(f"{self.path} holds a run with other settings ({'; '.join(changes)}); use another out")
+        progress.finished &= old == new
+        return progress
+
+    def begin(self, settings: dict[str, Any]) -> None:
+        write_json(self.path / "run.json", settings)
+
+    def save(self, accelerator: Accelerator, progress: Progress, settings: dict[str, Any], ranks: Ranks) -> None:
+        latest = self.latest()
+        folder = self._states / f"{int(latest.name) + 1 if latest else 0:06}"
+        ranks.wait()
+        accelerator.save_state(str(folder))
+        ranks.wait()
+        if ranks.main:
+            record = {"format_version": VERSION, "progress": asdict(progress), "settings": settings}
+            write_json(folder / "progress.json", record)
+            for old in self._states.iterdir():
+                if old != folder and old.name.isdigit():
+                    shutil.rmtree(old)
+        ranks.wait()

@@ -1,0 +1,40 @@
+import pytest
+import torch
+
+from tests import tiny
+
+torch.set_num_threads(1)  # the models are tiny, and threads only get in each other's way
+
+
+@pytest.fixture(scope="session")
+def stock():
+    return tiny.model()
+
+
+@pytest.fixture(scope="session")
+def target(stock):
+    return tiny.target(stock)
+
+
+@pytest.fixture(scope="session")
+def target_folder(stock, tmp_path_factory):
+    return tiny.save(stock, tmp_path_factory.mktemp("target"))
+
+
+@pytest.fixture(scope="session")
+def trained(target_folder, tmp_path_factory):
+    """The folder of a run whose head is often right, and often wrong, about the tiny target."""
+    from eagle import DataConfig, TargetConfig, TrainConfig, train
+
+    out = tmp_path_factory.mktemp("trained")
+    data = DataConfig(limit=128, heldout=16, max_new_tokens=48, max_length=96, dtype="float32")
+    settings = TrainConfig(max_steps=120, batch_tokens=512, precision="float32", optimiser="muon", evaluations=2)
+    train(out, TargetConfig(target_folder, device="cpu", compile=False), data=data, train=settings)
+    return out
+
+
+@pytest.fixture(scope="session")
+def trained_head(trained, target):
+    from eagle.heads import Checkpoint
+
+    return Checkpoint(trained).load(target)

@@ -1,0 +1,78 @@
+"""Running the command line, in this process and in real others."""
+
+import os
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+ROOT = Path(__file__).parent.parent
+QUICK = ["target.device=cpu", "target.compile=false"]
+
+
+def environment(**extra):
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"  # DeepSpeed looks for ninja there
+    return (
+        os.environ
+        | {"PATH": path, "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo"}
+        | extra
+    )
+
+
+def start(*arguments, **extra):
+    command = [sys.executable, "-m", "eagle.cli", *map(str, arguments)]
+    return subprocess.Popen(
+        command, env=environment(**extra), stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+    )
+
+
+def run(*arguments, **extra):
+    process = start(*arguments, **extra)
+    output = process.communicate(timeout=300)[0]
+    assert process.returncode == 0, output
+    return output
+
+
+def run_ranks(*arguments, launcher=None):
+    """Two ranks on loopback: under torchrun, or under Accelerate with a launch file."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = str(probe.getsockname()[1])
+    if launcher:
+        command = [
+            "accelerate.commands.launch",
+            "--config_file",
+            ROOT / "train" / "launch" / launcher,
+            "--num_processes",
+            "2",
+        ]
+        command += ["--main_process_ip", "127.0.0.1", "--main_process_port", port]
+    else:
+        command = [
+            "torch.distributed.run",
+            "--nproc-per-node",
+            "2",
+            "--master-addr",
+            "127.0.0.1",
+            "--master-port",
+            port,
+        ]
+    done = subprocess.run(
+        [sys.executable, "-m", *map(str, [*command, *arguments])],
+        env=environment(),
+        capture_output=True,
+        text=True,
+        timeout=400,
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
+def kill_when(process, ready):
+    """SIGKILL as soon as `ready()` holds, which must be before the process ends."""
+    deadline = time.monotonic() + 200
+    while not ready():
+        assert process.poll() is None and time.monotonic() < deadline, process.communicate(timeout=5)[0]
+        time.sleep(0.005)
+    process.kill()
+    process.communicate()

@@ -1,0 +1,184 @@
+import json
+import shutil
+import subprocess
+import sys
+import zipfile
+
+import pytest
+from hydra import compose, initialize_config_module
+from omegaconf import OmegaConf
+from transformers import AutoModelForCausalLM
+
+from eagle.cli import main
+from eagle.commands import COMMANDS
+from tests.processes import QUICK, ROOT, start
+
+SMALL = [
+    "data.max_new_tokens=12",
+    "data.max_length=64",
+    "data.heldout=4",
+    "train.max_steps=4",
+    "train.precision=float32",
+]
+
+
+def test_the_demo_says_how_long_it_takes_shows_its_figures_and_reuses_its_work(target_folder, tmp_path, capsys):
+    command = [
+        "demo",
+        *QUICK,
+        *SMALL,
+        f"target.name={target_folder}",
+        "prompts.limit=2",
+        "decode.max_new_tokens=8",
+        f"out={tmp_path}",
+    ]
+    main(command)
+    output, metrics = capsys.readouterr(), json.loads((tmp_path / "metrics.json").read_text())
+    assert output.err.startswith("This takes up to about 9 minutes")
+    assert all(word in output.err for word in ("loss", "held-out acceptance"))
+    for shown in (
+        f"{metrics['acceptance_length']:.2f} (95%",
+        f"{metrics['speedup']:.2f}x",
+        metrics["kernel"],
+        "Hardware",
+    ):
+        assert shown in output.out
+    made = {path: path.stat().st_mtime_ns for name in ("head", "store") for path in (tmp_path / name).iterdir()}
+    main(command)
+    assert "Reusing" in capsys.readouterr().err
+    assert made == {path: path.stat().st_mtime_ns for path in made}
+
+
+def test_capture_train_eval_and_export_follow_on_from_each_other(target_folder, tmp_path, capsys, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "Grüße, Bob's (1).csv").write_text("Frage,Antwort\n" + "".join(f"q{n},[red]a{n}\n" for n in range(12)))
+    data = [
+        "data.path=Grüße, Bob's (1).csv",
+        "data.columns.prompt=Frage",
+        "data.columns.answer=Antwort",
+        "data=given_answers",
+        "target.template_args.thinking=false",
+    ]
+    main(["preview", *QUICK, f"target.name={target_folder}", *data, "rows=1"])
+    assert "q0</s>\n<s>assistant\n⟦[red]a0</s>⟧" in capsys.readouterr().out
+    main(["capture", *QUICK, f"target.name={target_folder}", *data, "data.max_new_tokens=8", "out=store"])
+    main(["train", *QUICK, "data.path=store", "train.max_steps=2", "train.losses={lk:1,regression:0.5}", "out=run"])
+    main(
+        [
+            "eval",
+            *QUICK,
+            "checkpoint=run/head",
+            "decode=static_tree",
+            "decode.paths=[[0],[1],[0,0]]",
+            "decode.max_new_tokens=9",
+            "prompts.limit=2",
+        ]
+    )
+    assert 2 < json.loads((tmp_path / "runs" / "eval" / "metrics.json").read_text())["nodes_per_round"] <= 3
+    main(["export", "checkpoint=run", "format=sglang", "metrics=runs/eval/metrics.json", "out=exported"])
+    assert "on the built-in prompts (static_tree" in (tmp_path / "exported" / "README.md").read_text()
+    assert {path.name for path in tmp_path.iterdir()} == {"Grüße, Bob's (1).csv", "store", "run", "runs", "exported"}
+
+
+def test_each_point_of_a_sweep_gets_its_own_folder(trained, tmp_path):
+    main(
+        [
+            "eval",
+            "-m",
+            *QUICK,
+            f"checkpoint={trained}",
+            "decode=chain",
+            "decode.depth=1,2",
+            "decode.max_new_tokens=4",
+            "prompts.limit=1",
+            f"out={tmp_path}",
+        ]
+    )
+    assert [json.loads(path.read_text())["decode"]["depth"] for path in sorted(tmp_path.glob("*/metrics.json"))] == [
+        1,
+        2,
+    ]
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("trian", "unknown command 'trian'"),
+        ("train train.max_step=3", "no key train.max_step; did you mean train.max_steps?"),
+        ("train +train.max_step=3", "no key train.max_step;"),
+        ("train train.max_steps=many", "'many'"),
+        ("train head=eagle2", "Could not find 'head/eagle2' Available options in 'head': eagle1 eagle3"),
+        ("eval decode.stop=[a", "cannot parse decode.stop=[a"),
+        ("demo target.name=/no/such/model", "target.name=/no/such/model is not a model"),
+        ("demo target.name=TARGET head.hidden_size=50", "head.hidden_size=50 is impossible"),
+        ("demo target.name=TARGET head.hidden_size=0", "head.hidden_size=0 must be at least 1"),
+        ("demo target.name=TARGET prompts.path=none.jsonl", "prompts.path=none.jsonl does not exist"),
+        ("demo target.name=TARGET decode.depth=-1", "decode.depth=-1 must be at least 0"),
+        ("demo target.name=TARGET target.device=cuda:99", "target.device=cuda:99 is not on this machine"),
+        ("train target.name=TARGET data.path=data/none.jsonl", "data.path=data/none.jsonl does not exist"),
+        ("train target.name=TARGET train.losses.mse=1", "train.losses={'mse': 1.0} must give weights"),
+        ("train target.name=TARGET out=TARGET/config.json/run", "is not a writable folder"),
+        ("eval", "eval needs a head"),
+        ("eval checkpoint=nowhere", "checkpoint=nowhere is not a folder"),
+        ("eval checkpoint=TARGET target.name=TARGET", "does not load"),
+    ],
+)
+def test_a_mistake_gets_one_line_that_names_it_before_any_weights_are_read(
+    target_folder, tmp_path, monkeypatch, command, message
+):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(AutoModelForCausalLM, "from_pretrained", lambda *_, **__: pytest.fail("the target was loaded"))
+    with pytest.raises(SystemExit) as stop:
+        main(command.replace("TARGET", target_folder).split())
+    assert message in stop.value.code
+    assert "\n" not in stop.value.code
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_mistake_in_a_real_process_prints_that_line_alone():
+    process = start("eval", "decode.dept=3")
+    assert process.communicate()[0] == "error: drafthead eval has no key decode.dept; did you mean decode.depth?\n"
+    assert process.returncode == 1
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_help_lists_the_keys(command, capsys):
+    with pytest.raises(SystemExit) as stop:
+        main([command, "--help"])
+    assert stop.value.code == 0
+    assert "trust_remote_code: false" in capsys.readouterr().out
+
+
+def test_every_config_file_and_recipe_composes_into_valid_settings():
+    choices = [f"{path.parent.name}={path.stem}" for path in (ROOT / "configs").glob("*/*.yaml")]
+    choices += [f"+recipe={path.stem}" for path in (ROOT / "train" / "recipe").glob("*.yaml")]
+    assert len(choices) > 15
+    with initialize_config_module("eagle.configs", version_base="1.3"):
+        for choice in choices:
+            config = compose("demo", [choice, "out=x", f"hydra.searchpath=[file://{ROOT / 'train'}]"])
+            assert isinstance(OmegaConf.to_object(config), COMMANDS["demo"])
+
+
+def test_the_library_needs_neither_hydra_nor_datasets_and_the_command_line_starts_without_torch():
+    blocked = "import sys; sys.modules.update(dict.fromkeys({})); {}"
+    for modules, code in (
+        (["hydra", "omegaconf", "datasets"], "from eagle import Engine, evaluate, train"),
+        (["torch"], "import eagle.cli"),
+    ):
+        subprocess.run([sys.executable, "-c", blocked.format(modules, code)], check=True)
+
+
+def test_the_wheel_holds_every_file_of_the_library_and_the_configs(tmp_path):
+    for name in ("eagle", "configs", "pyproject.toml", "README.md"):
+        (shutil.copytree if (ROOT / name).is_dir() else shutil.copy)(ROOT / name, tmp_path / name)
+    subprocess.run(
+        [sys.executable, "-m", "pip", "wheel", "--quiet", "--no-deps", "--wheel-dir", tmp_path, tmp_path], check=True
+    )
+    found = {name for name in zipfile.ZipFile(next(tmp_path.glob("*.whl"))).namelist() if name.startswith("eagle/")}
+    files = [
+        path.relative_to(ROOT)
+        for name in ("eagle", "configs")
+        for path in (ROOT / name).rglob("*.*")
+        if path.suffix != ".pyc"
+    ]
+    assert found == {str(path) if path.parts[0] == "eagle" else f"eagle/{path}" for path in files}
