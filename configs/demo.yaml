@@ -10,12 +10,15 @@ defaults:
   - _self_
   - experiment: null
 
-# Writing data takes as long as training, so the whole job fits in ten minutes on any machine.
-train:
-  minutes: 3.5
-  evaluations: 5
+# Both phases run by the clock, so the job fits in ten minutes on slow machines too.
 data:
+  minutes: 4.5
   max_new_tokens: 128
+train:
+  minutes: 2.5
+  optimiser: muon
+  unroll: 2
+  evaluations: 5
 prompts:
   limit: 12
 decode:

@@ -46,7 +46,9 @@ def main() -> None:
         count = max(arguments.count, 2 * batch_size)
         prompts = [every[index * len(every) // count] for index in range(count)]
         runs = {"plain": (engine, {"mode": "plain"}), "auto": (engine, {}), "auto, random head": (random, {})}
-        runs |= {" ".join(f"{key}={value}" for key, value in fixed.items()): (engine, fixed) for fixed in FIXED[batch_size]}
+        runs |= {
+            " ".join(f"{key}={value}" for key, value in fixed.items()): (engine, fixed) for fixed in FIXED[batch_size]
+        }
         tokens, seconds, rounds = Counter[str](), dict.fromkeys(runs, 0.0), {name: [] for name in runs}
         for runner, settings in runs.values():
             runner.generate("Hello", batch_size=batch_size, max_new_tokens=4, **settings)

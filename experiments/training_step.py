@@ -34,7 +34,9 @@ def job(target: Target, length: int, vocabulary: int, train: TrainConfig) -> tup
 
 def step_rate(target: Target, train: TrainConfig) -> float:
     objective, batch = job(target, 512, 8192, train)
-    optimiser = Optimiser(start_accelerator(target.device, TrackerConfig(), Path(tempfile.gettempdir())), objective, train)
+    optimiser = Optimiser(
+        start_accelerator(target.device, TrackerConfig(), Path(tempfile.gettempdir())), objective, train
+    )
     times = []
     for _ in range(10):
         start = time.perf_counter()

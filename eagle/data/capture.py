@@ -47,7 +47,7 @@ def capture(
 ) -> Store:
     """Write the store in `out`, or finish or reuse the one that is there. With no taps it holds tokens only.
 
-    `conversations` and `minutes` bound what the target writes by itself, where `data` sets no bound.
+    `conversations` and `minutes` bound what the target writes by itself, where `data.limit` does not.
     """
     folder, ranks = Path(out).expanduser(), Ranks(target.settings.tensor_parallel > 1)
     settings = {
@@ -74,10 +74,13 @@ def capture(
             log.info("Reusing the data in %s", folder)
             return Store(folder)
 
-    if sources(data) or data.limit or data.minutes:
+    if sources(data) or data.limit:
         conversations, minutes = data.limit, data.minutes
     else:
-        conversations = min(conversations or DEFAULT_CONVERSATIONS, DEFAULT_CONVERSATIONS)
+        conversations, minutes = (
+            min(conversations or DEFAULT_CONVERSATIONS, DEFAULT_CONVERSATIONS),
+            data.minutes or minutes,
+        )
     job = _Capture(Writer(target, data, taps), folder, seed, conversations, minutes)
     job.survey()
     ranks.wait()

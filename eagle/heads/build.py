@@ -32,6 +32,9 @@ def new_head(arch: Architecture, target: Target, counts: Tensor | None = None) -
     if isinstance(head, Eagle3):
         rows = target.output_weights()[0][kept].float()
         head.lm_head.weight.copy_(rows @ _principal_axes(rows, arch.hidden_size) if arch.narrow else rows)
+        # The first logits then have a spread of about 1, whatever the scale of the target's rows.
+        spread = head.lm_head.weight.var(0, correction=0).sum().sqrt()
+        head.norm.get_parameter("weight").fill_(1 / spread if spread else 1)
     return head
 
 

@@ -13,7 +13,7 @@ from eagle.heads.eagle3 import Eagle3
 from eagle.training.batches import Packed
 
 PRIMING_TOKENS = 8192
-MATCH_GAIN, VALUE_GAIN, COPY_GAIN = 1.6, 0.5, 1.2
+MATCH_GAIN, VALUE_GAIN, COPY_GAIN = 1.6, 0.5, 6.0
 
 
 @torch.no_grad()
