@@ -12,10 +12,12 @@ defaults:
 
 # Both phases run by the clock, so the job fits in ten minutes on slow machines too.
 data:
-  minutes: 4.5
+  minutes: 5.5
   max_new_tokens: 128
+  batch_size: 64
+  shard_rows: 64
 train:
-  minutes: 2.5
+  minutes: 2
   optimiser: muon
   unroll: 2
   evaluations: 5

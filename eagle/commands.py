@@ -128,6 +128,7 @@ class Capture(Command):
         from eagle.data.capture import capture
         from eagle.data.mixing import check_sources
         from eagle.heads.architecture import check_taps, default_taps
+        from eagle.ranks import Ranks
         from eagle.target import load_target, read_config
 
         check_sources(self.data)
@@ -135,6 +136,7 @@ class Capture(Command):
         taps = default_taps(layers) if self.taps is None else tuple(self.taps)
         if taps:
             check_taps(taps, layers)
+        Ranks()  # under a launcher, this picks the process's own GPU
         store = capture(load_target(self.target), self.data, [*taps, layers], self.out, self.seed)
         log.info("%s holds %d samples of %d tokens", store.folder, len(store.train), store.train.lengths.sum())
 

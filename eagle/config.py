@@ -157,7 +157,7 @@ class TrainConfig(Section):
     weight_decay: float = 0.1
     clip: float = 1.0
     unroll: int | None = None  # None: the head kind's recipe, as for losses and noise
-    step_decay: float = 0.8  # unroll step k weighs step_decay ** k
+    step_weights: list[float] | None = None  # of each unroll step; None: 0.8 ** step
     losses: dict[str, float] = field(default_factory=dict)
     noise: float | None = None
     train_output: bool | None = None  # None: only a narrow head trains its output layer
@@ -170,9 +170,12 @@ class TrainConfig(Section):
 
     def __post_init__(self) -> None:
         self._at_least(1, "max_steps", "batch_tokens", "accumulation", "unroll", "eval_depth", "evaluations")
-        self._positive("minutes", "epochs", "learning_rate", "clip", "step_decay")
+        self._positive("minutes", "epochs", "learning_rate", "clip")
         self._at_least(0, "weight_decay", "noise", "save_minutes")
         self._check("warmup", 0 <= self.warmup < 1, "a share from 0 to 1")
+        if (weights := self.step_weights) is not None:
+            self._check("step_weights", all(0 <= w < math.inf for w in weights) and any(weights), "weights, not all 0")
+            self._check("step_weights", self.unroll in (None, len(weights)), "one weight for each step of train.unroll")
         self._one_of("optimiser", "adamw", "muon")
         self._one_of("precision", "auto", "float32", "bfloat16")
 

@@ -3,7 +3,7 @@
 import json
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -26,6 +26,11 @@ def atomic(path: Path) -> Iterator[Path]:
 def write_json(path: Path, value: Any) -> None:
     with atomic(path) as scratch:
         scratch.write_text(json.dumps(value, indent=2) + "\n")
+
+
+def write_lines(path: Path, values: Iterable[Any]) -> None:
+    with atomic(path) as scratch:
+        scratch.write_text("".join(json.dumps(value) + "\n" for value in values))
 
 
 def read_json(path: Path) -> dict[str, Any]:

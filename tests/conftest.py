@@ -28,7 +28,9 @@ def trained(target_folder, tmp_path_factory):
 
     out = tmp_path_factory.mktemp("trained")
     data = DataConfig(limit=128, heldout=16, max_new_tokens=48, max_length=96, dtype="float32")
-    settings = TrainConfig(max_steps=120, batch_tokens=512, precision="float32", optimiser="muon", evaluations=2)
+    settings = TrainConfig(
+        max_steps=120, batch_tokens=512, precision="float32", optimiser="muon", losses={"greedy_ce": 1}, evaluations=2
+    )
     train(out, TargetConfig(target_folder, device="cpu", compile=False), data=data, train=settings)
     return out
 

@@ -182,3 +182,14 @@ def test_the_wheel_holds_every_file_of_the_library_and_the_configs(tmp_path):
         if path.suffix != ".pyc"
     ]
     assert found == {str(path) if path.parts[0] == "eagle" else f"eagle/{path}" for path in files}
+
+
+def test_the_config_reference_names_every_key():
+    text, sections = (ROOT / "docs" / "config.md").read_text(), [OmegaConf.structured(c) for c in COMMANDS.values()]
+    keys = {key for config in sections for name in config for key in _leaves(config, name)}
+    assert len(keys) > 70
+    assert {key for key in keys if f"`{key}`" not in text} == set()
+
+
+def _leaves(config, name):
+    return list(config[name]) if OmegaConf.is_dict(config[name]) else [name]

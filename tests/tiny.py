@@ -97,6 +97,11 @@ def greedy(stock, prompt, count, **settings):
     return stock.generate(tokens, attention_mask=torch.ones_like(tokens), **settings)[0, len(prompt) :].tolist()
 
 
+def answer_start(sample):
+    """Where a sample's last answer begins."""
+    return len(sample.mask) - sample.mask[::-1].index(False)
+
+
 def packed(target, head, texts, answer_starts=None):
     """A training batch of these token lists, each supervised from its answer's start."""
     taps = list(dict.fromkeys([*head.arch.taps, target.final]))

@@ -1,6 +1,5 @@
 # The losses and unroll of the EAGLE-3 paper.
 unroll: 7
-step_decay: 0.8
 losses: {soft_ce: 1.0}
 train_output: true
 clip: 0.5

@@ -37,19 +37,20 @@ def flash_attn_prefix(
 
 
 def torch_prefix(query: Tensor, keys: Tensor, values: Tensor, layout: Layout, spec: LayerSpec) -> tuple[Tensor, Tensor]:
-    if query.device.type == "cpu":
-        live = slice(layout.longest)
-        bias = additive(torch.arange(layout.longest) < layout.lengths[:, None, None, None], query.dtype)
-        output, total = aten._scaled_dot_product_flash_attention_for_cpu(
-            query.contiguous().transpose(1, 2),
-            keys[:, :, live],
-            values[:, :, live],
-            attn_mask=bias,
-            scale=spec.scale,
-        )
-        return output.transpose(1, 2), total.transpose(1, 2)
+    return (cpu_prefix if query.is_cpu else cuda_prefix)(query, keys, values, layout, spec)
 
-    # The CUDA kernel reads sequences laid end to end. Each (row, key head) of the cache is one.
+
+def cpu_prefix(query: Tensor, keys: Tensor, values: Tensor, layout: Layout, spec: LayerSpec) -> tuple[Tensor, Tensor]:
+    live = slice(layout.longest)
+    bias = additive(torch.arange(layout.longest) < layout.lengths[:, None, None, None], query.dtype)
+    output, total = aten._scaled_dot_product_flash_attention_for_cpu(
+        query.contiguous().transpose(1, 2), keys[:, :, live], values[:, :, live], attn_mask=bias, scale=spec.scale
+    )
+    return output.transpose(1, 2), total.transpose(1, 2)
+
+
+def cuda_prefix(query: Tensor, keys: Tensor, values: Tensor, layout: Layout, spec: LayerSpec) -> tuple[Tensor, Tensor]:
+    """This kernel reads sequences laid end to end. Each (row, key head) of the cache is one."""
     rows, size, _, width = query.shape
     capacity = keys.shape[2]
     starts = torch.arange(rows * spec.kv_heads + 1, dtype=torch.int32, device=query.device)
@@ -79,7 +80,7 @@ class PackedCausal:
     """
 
     def __init__(self, bounds: list[int], scale: float, device: torch.device) -> None:
-        self.scale = scale
+        self.scale, self.on_cpu = scale, device.type == "cpu"
         self.spans = [slice(*pair) for pair in pairwise(bounds)]
         starts = torch.tensor(bounds, dtype=torch.int32, device=device)
         longest = max(span.stop - span.start for span in self.spans)
@@ -87,7 +88,7 @@ class PackedCausal:
         self._random_state: list[Tensor] = []
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
-        if query.device.type == "cpu":
+        if self.on_cpu:
             output, total = self._each(aten._scaled_dot_product_flash_attention_for_cpu, query, key, value)
             return output, total
         output, total, *self._random_state, _ = aten._flash_attention_forward(
@@ -99,7 +100,7 @@ class PackedCausal:
         self, grad: Tensor, query: Tensor, key: Tensor, value: Tensor, output: Tensor, total: Tensor
     ) -> list[Tensor]:
         tensors = (grad, query, key, value, output)
-        if query.device.type == "cpu":
+        if self.on_cpu:
             return self._each(aten._scaled_dot_product_flash_attention_for_cpu_backward, *tensors, total)
         return aten._flash_attention_backward(
             *tensors, total.T.contiguous(), *self._sequences, 0.0, True, *self._random_state, scale=self.scale

@@ -3,31 +3,29 @@
 import logging
 import math
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict
-from functools import partial
-from itertools import chain, count, islice
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from eagle.config import DataConfig
 from eagle.console import progress
+from eagle.data.chunks import given_chunks, written_chunks
 from eagle.data.conversations import Conversation, Rejects
 from eagle.data.mixing import read_mix, sources
 from eagle.data.sources import digest
 from eagle.data.store import HELDOUT, MANIFEST, VERSION, Store, check_target, shard_notes, shard_path, write_shard
 from eagle.data.writer import PROMPT_TOKENS, Writer
 from eagle.decoding.sampling import derive_seed
-from eagle.files import atomic, changed_settings, check_version, free_bytes, read_json, write_json
+from eagle.files import atomic, changed_settings, check_version, free_bytes, read_json, write_json, write_lines
 from eagle.ranks import Ranks
 from eagle.target import Target
 
 log = logging.getLogger(__name__)
 
-DEFAULT_CONVERSATIONS = 2048  # that the target writes when nothing else limits it
+DEFAULT_CONVERSATIONS = 2048  # the most that the target writes unless data.limit says otherwise
 GIB = 2**30
-
-Chunk = tuple[str, Callable[[], list[Conversation]]]  # a shard's name, and how to get its conversations
 
 
 def data_settings(data: DataConfig) -> dict[str, Any]:
@@ -64,7 +62,7 @@ def capture(
         "settings": settings,
         "shards": None,
     }
-    if (folder / MANIFEST).exists():
+    if (folder / MANIFEST).exists() and any(folder.glob("*.safetensors")):
         manifest = read_json(folder / MANIFEST)
         check_version(manifest.get("format_version"), VERSION, folder)
         check_target(manifest, target, folder)
@@ -73,14 +71,14 @@ def capture(
         if manifest["shards"] is not None:
             log.info("Reusing the data in %s", folder)
             return Store(folder)
+    elif any(folder.glob("*.safetensors")):
+        raise ValueError(f"{folder} holds tensors but no {MANIFEST}; use another out")
 
     if sources(data) or data.limit:
         conversations, minutes = data.limit, data.minutes
     else:
-        conversations, minutes = (
-            min(conversations or DEFAULT_CONVERSATIONS, DEFAULT_CONVERSATIONS),
-            data.minutes or minutes,
-        )
+        conversations = min(conversations or DEFAULT_CONVERSATIONS, DEFAULT_CONVERSATIONS)
+        minutes = data.minutes or minutes
     job = _Capture(Writer(target, data, taps), folder, seed, conversations, minutes)
     job.survey()
     ranks.wait()
@@ -134,8 +132,14 @@ class _Capture:
     def fill(self, ranks: Ranks) -> None:
         spent, last, tokens, failed = 0.0, 0.0, 0, Rejects()
         shards = math.ceil(self.total / self.data.shard_rows) + 1 if self.total else None
+        given = sources(self.data)
+        chunks = (
+            given_chunks(self.data, self.unreadable)
+            if given
+            else written_chunks(self.writer, self.total or 0, self.seed)
+        )
         with progress("Writing data", ranks.main) as report:
-            for number, (name, conversations) in enumerate(self._chunks()):
+            for number, (name, conversations) in enumerate(chunks):
                 if number % ranks.replicas != ranks.replica:
                     continue
                 # The time limit is kept by not starting a shard that would pass it.
@@ -182,6 +186,8 @@ class _Capture:
         self.written += tokens * self.token_bytes * ranks.replicas
         notes = {"seconds": time.monotonic() - start, "tokens": tokens, "conversations": len(given)}
         if ranks.leads_replica:
+            if path.stem == HELDOUT:  # as prompts too, for choosing decode settings away from any evaluation set
+                write_lines(path.with_suffix(".jsonl"), ({"messages": c.messages, "tools": c.tools} for c in given))
             write_shard(path, samples, self.writer.taps, notes | {"rejects": failed.rows[before:]})
         ranks.agree(True)  # the others wait for the file
 
@@ -193,31 +199,3 @@ class _Capture:
                 f"the store needs {bound} {need / GIB:.3g} GiB, but {room}; "
                 "lower data.limit, or train with data.online=true, which stores no features"
             )
-
-    def _chunks(self) -> Iterator[Chunk]:
-        """The held-out shard, then the others."""
-        rows = self.data.shard_rows
-        names = (f"shard-{number:06}" for number in count())
-        if sources(self.data):
-            # Every tenth of the first rows is held out, so a small file keeps most of its own.
-            stream = read_mix(self.data, self.unreadable)
-            first = list(islice(stream, 10 * self.data.heldout))
-            heldout = first[9::10]
-            del first[9::10]
-            yield HELDOUT, heldout.copy
-            asked = [conversation.messages for conversation in heldout]
-            rest = (conversation for conversation in chain(first, stream) if conversation.messages not in asked)
-            while chunk := list(islice(rest, rows)):
-                yield next(names), chunk.copy
-            return
-
-        write = partial(self.writer.prompts, seed=self.seed)
-        heldout = write(HELDOUT, min(self.data.heldout, self.total or self.data.heldout))
-        asked = [conversation.messages for conversation in heldout]
-
-        def unseen(name: str, number: int) -> list[Conversation]:
-            return [conversation for conversation in write(name, number) if conversation.messages not in asked]
-
-        yield HELDOUT, heldout.copy
-        for start, name in zip(range(0, self.total or 2**62, rows), names, strict=False):
-            yield name, partial(unseen, name, min(rows, (self.total or 2**62) - start))

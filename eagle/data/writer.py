@@ -15,12 +15,13 @@ from eagle.data.answers import answer
 from eagle.data.conversations import Conversation, Rejects
 from eagle.data.samples import Sample, given_turns, join_turns
 from eagle.decoding import Engine, Generation
-from eagle.decoding.prefixes import Prefixes
-from eagle.decoding.sampling import derive_seed
+from eagle.decoding.prefixes import Prefixes, common_length
+from eagle.decoding.sampling import derive_seed, gumbel
 from eagle.target import Target
 
 ROW_TOKENS = 512  # `data.batch_size` rows of this length share the cache; longer rows go in smaller batches
 PROMPT_TOKENS = 96
+FIRST_TOKENS, FIRST_TEMPERATURE = 256, 4.0
 OPENING_TOKENS = 12  # of the text that a base model is asked to continue
 
 
@@ -49,14 +50,16 @@ class Writer:
 
     def prompts(self, name: str, number: int, seed: int) -> list[Conversation]:
         """Given its chat template up to the start of a user's turn, a chat model writes that turn (Magpie)."""
-        chat, seeds = self.target.chat, [derive_seed(seed, name, index) for index in range(number)]
-        most = max(1, min(PROMPT_TOKENS if chat.templated else OPENING_TOKENS, self.max_length // 4))
-        generations = self._generate([chat.user_turn_start()] * number, seeds, temperature=1.0, most=most)
-        texts = filter(None, dict.fromkeys(generation.text.strip() for generation in generations))
+        chat, start = self.target.chat, self.target.chat.user_turn_start()
+        firsts = self._first_tokens(start, number, derive_seed(seed, name))
+        seeds = [derive_seed(seed, name, index) for index in range(number)]
+        most = max(1, min(PROMPT_TOKENS if chat.templated else OPENING_TOKENS, self.max_length // 4) - 1)
+        rests = self._generate([[*start, first] for first in firsts], seeds, temperature=1.0, most=most)
+        texts = (chat.decode([first, *rest.token_ids]).strip() for first, rest in zip(firsts, rests, strict=True))
         unanswered = {"role": "assistant", "content": None}
         return [
-            Conversation(f"{name} prompt {index}", [{"role": "user", "content": text}, unanswered])
-            for index, text in enumerate(texts, 1)
+            Conversation(f"{name} prompt {index}", [{"role": "user", "content": text}, unanswered], written=True)
+            for index, text in enumerate(filter(None, dict.fromkeys(texts)), 1)
         ]
 
     def write(self, conversations: Sequence[Conversation], seed: int, heldout: bool, rejects: Rejects) -> list[Sample]:
@@ -73,6 +76,8 @@ class Writer:
                 if turns[0].error:
                     raise ValueError(turns[0].error)
                 joined = join_turns(conversation.origin, (t for t in turns if not t.error), self.max_length)
+                if conversation.written and not heldout:
+                    self._supervise_prompt(joined[0], conversation.messages[0]["content"])
                 samples += [self._with_features(sample) for sample in joined]
             except ValueError as error:
                 rejects.add(conversation.origin, error)
@@ -90,6 +95,21 @@ class Writer:
             raise ValueError(f"its prompt has {first} tokens, and data.max_length is {self.max_length}")
         later = sum(len(chat.encode(m["content"])) for m in messages[answers[0] :] if m["role"] != "assistant")
         return min(first + later + len(answers) * self.data.max_new_tokens, self.max_length)
+
+    @torch.inference_mode()
+    def _first_tokens(self, start: list[int], number: int, seed: int) -> list[int]:
+        """Drawn from a flattened distribution: left alone, SmolLM2 opens nine prompts in ten with "Can" or "I"."""
+        logits = self.target.logits(self.target.prefill(KVCache(self.target.specs), 0, start)[0][-1:])[0].cpu()
+        likely = logits.topk(min(FIRST_TOKENS, len(logits)))
+        noise = gumbel(torch.tensor(seed), torch.arange(number)[:, None], likely.indices)
+        return likely.indices[(likely.values / FIRST_TEMPERATURE + noise).argmax(-1)].tolist()
+
+    def _supervise_prompt(self, sample: Sample, prompt: str) -> None:
+        """The target wrote it too, and its features are already there."""
+        chat = self.target.chat
+        start = common_length(sample.tokens, chat.user_turn_start())
+        for index in range(start + 1, min(start + len(chat.encode(prompt, start=False)), len(sample.mask))):
+            sample.mask[index] = True
 
     def _opening(self, conversation: Conversation) -> Conversation:
         """A long piece of plain text is cut, to leave the target room to go on from it."""

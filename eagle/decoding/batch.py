@@ -35,6 +35,8 @@ class Batch:
     ) -> None:
         if capture and shape.depth:
             raise ValueError("features can be kept only from a pass that uses no head")
+        if not all(0 <= tap <= target.final for tap in capture):
+            raise ValueError(f"the taps {list(capture)} must be from 0 to {target.final}")
         self.target, self.shape, self.settings, self.prefixes = target, shape, settings, prefixes
         self.rows: list[Row] = []
         self.cache = KVCache(target.specs)

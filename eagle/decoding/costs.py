@@ -9,6 +9,7 @@ import torch
 from eagle.attention import CachedAttention, KVCache, causal
 from eagle.decoding.drafter import Drafter
 from eagle.heads import Head
+from eagle.ranks import Ranks
 from eagle.target import Target
 
 SIZES = (1, 2, 3, 4, 6, 8, 10, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 1024)
@@ -97,7 +98,10 @@ class Costs:
             if self._target.device.type == "cuda":
                 torch.cuda.synchronize(self._target.device)
             times[repeat, index] = time.perf_counter() - start
-        return np.sort(times, 0)[(repeats - 1) // 3].tolist()
+        # Ranks that share a target must choose the same trees, so they must believe the same costs.
+        mine = np.sort(times, 0)[(repeats - 1) // 3].tolist()
+        ranks = self._target.settings.tensor_parallel
+        return [total / ranks for total in Ranks().total(mine)] if ranks > 1 else mine
 
 
 def _split(tokens: int, batch_size: int) -> tuple[int, int]:

@@ -7,24 +7,22 @@ from pathlib import Path
 from typing import Any
 
 from eagle.config import DecodeConfig, TargetConfig
-from eagle.decoding.auto import AutoTree, Calibration, Pace
 from eagle.decoding.batch import Batch
-from eagle.decoding.costs import Costs
 from eagle.decoding.drafter import tune_head
+from eagle.decoding.planner import Planner
 from eagle.decoding.prefixes import Prefixes
 from eagle.decoding.sampling import derive_seed
 from eagle.decoding.scheduler import Scheduler
 from eagle.decoding.sequence import Generation, Row, Update
-from eagle.decoding.shapes import EAGLE1_PATHS, DynamicTree, Shape, StaticTree
 from eagle.heads import Checkpoint, Head
 from eagle.target import Target, load_target, read_config
 from eagle.target.chat import Message
+from eagle.target.messages import read_message
 
 log = logging.getLogger(__name__)
 
 Prompt = str | Sequence[Message] | Sequence[int]  # a user's message, a conversation, or token ids
-DEFAULT_DEPTH = {"chain": 3, "static_tree": 64, "dynamic_tree": 6, "auto": 8, "plain": 0}
-DEFAULT_BRANCHES = 10
+LONGEST_TOKEN = 128  # characters, on average, beyond which a text cannot fit and is not tokenised
 
 
 class Engine:
@@ -38,9 +36,7 @@ class Engine:
         self.target, self.settings = target, decode or DecodeConfig()
         self.head = tune_head(head, target) if head else None
         self.seconds: dict[str, float] = {}  # of the latest call: prefill, draft, verify and commit
-        self._costs: dict[int, Costs] = {}
-        self._paces: dict[tuple[int, bool], Pace] = {}
-        self._calibration = Calibration()
+        self._planner = Planner(target, self.head)
         self._warned = False
 
     @classmethod
@@ -90,6 +86,8 @@ class Engine:
         self.seconds = scheduler.batch.seconds
         single = _is_single(prompts)
         listed: Sequence[Any] = [prompts] if single else prompts
+        if not isinstance(seed, int) and len(seed) != len(listed):
+            raise ValueError(f"there are {len(seed)} seeds for {len(listed)} prompts")
         for index, prompt in enumerate(listed):
             try:
                 row_seed = derive_seed(seed, index) if isinstance(seed, int) else derive_seed(seed[index], 0)
@@ -107,49 +105,30 @@ class Engine:
     def encode(self, prompt: Prompt) -> list[int]:
         if isinstance(prompt, str):
             prompt = [{"role": "user", "content": prompt}] if prompt.strip() else []
-        parts: list[Any] = list(prompt) if isinstance(prompt, Sequence) else [None]
+        parts: list[Any] = list(prompt) if isinstance(prompt := _plain(prompt), Sequence) else [None]
         if all(isinstance(part, int) for part in parts):
             return parts
-        if not all(isinstance(part, dict) and {"role", "content"} <= part.keys() for part in parts):
+        if not all(isinstance(part, dict) and "role" in part for part in parts):
             raise ValueError("a prompt is a string, a list of messages with role and content, or a list of token ids")
-        return self.target.chat.prompt_ids(parts)
+        chat, limit = self.target.chat, self.target.max_positions
+        text = chat.render([read_message(part) for part in parts], prompt=True)
+        if len(text) > LONGEST_TOKEN * limit:
+            raise ValueError(f"the prompt has {len(text)} characters, far past the target's context of {limit} tokens")
+        return chat.encode(text)
 
     def scheduler(
         self, decode: DecodeConfig, capture: Sequence[int] = (), prefixes: Prefixes | None = None
     ) -> Scheduler:
         """An empty continuous batch, for callers that add prompts while others run."""
-        return Scheduler(Batch(self.target, self.head, self._shape(decode), decode, capture, prefixes))
+        return Scheduler(Batch(self.target, self.head, self._planner.shape(decode), decode, capture, prefixes))
 
     def fixed_depth(self) -> int:
         """How many levels each draft has; 0 where that is chosen round by round."""
-        return 0 if self.settings.mode == "auto" else self._shape(self.settings).depth
-
-    def _shape(self, decode: DecodeConfig) -> Shape:
-        depth = DEFAULT_DEPTH[decode.mode] if decode.depth is None else decode.depth
-        if decode.mode == "plain" or not (depth and self.head):
-            if decode.mode not in ("plain", "auto") and depth:
-                raise ValueError(f"decode={decode.mode} needs a head: give a checkpoint")
-            depth = 0
-        choices = self.head.arch.draft_vocab_size if self.head else 1
-        branches = min(decode.branches or DEFAULT_BRANCHES, choices)
-        if decode.mode == "auto" and (depth or decode.lookup):
-            if decode.batch_size not in self._costs:
-                self._costs[decode.batch_size] = Costs(self.target, self.head, decode.batch_size)
-            pace = self._paces.setdefault((decode.batch_size, decode.temperature > 0), Pace())
-            return AutoTree(self._costs[decode.batch_size], self._calibration, pace, depth, branches, decode.nodes)
-        if not depth:
-            return Shape()
-        if decode.mode == "dynamic_tree":
-            return DynamicTree(depth, branches, decode.nodes)
-        paths = [[0] * (n + 1) for n in range(depth)] if decode.mode == "chain" else decode.paths or EAGLE1_PATHS
-        shape = StaticTree([path for path in paths if len(path) <= depth], self.target.device)
-        if shape.branches > choices:
-            raise ValueError(f"decode.paths asks for {shape.branches} children of a head that knows {choices} tokens")
-        return shape
+        return 0 if self.settings.mode == "auto" else self._planner.shape(self.settings).depth
 
     def _check_length(self, generation: Generation, batch: Batch) -> None:
         trained = batch.drafter and not batch.settings.window and batch.drafter.head.trained_length
-        if trained and not self._warned and len(generation.prompt_ids) + len(generation.token_ids) > 2 * trained:
+        if trained and not self._warned and len(generation.prompt_ids) + len(generation.token_ids) > trained:
             self._warned = True
             log.warning(
                 "The head was trained on at most %d tokens, so it may draft worse at this length; the output "
@@ -167,5 +146,10 @@ def _override(decode: DecodeConfig, settings: dict[str, Any]) -> DecodeConfig:
     return replace(decode, **settings)
 
 
+def _plain(value: Any) -> Any:
+    """Token ids may come as a tensor or an array."""
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
 def _is_single(prompts: Any) -> bool:
-    return isinstance(prompts, str) or (len(prompts) > 0 and isinstance(prompts[0], int | dict))
+    return isinstance(prompts, str) or (len(prompts) > 0 and isinstance(_plain(prompts[0]), int | dict))

@@ -22,6 +22,7 @@ class Scheduler:
         """One chunk's worth of prefill, so that a long prompt never stalls the others, then one round."""
         updates, batch = [], self.batch
         budget, capacity = batch.settings.prefill_chunk, batch.settings.batch_size
+        running = len(batch.rows) > self._prefilling()
         while budget:
             if not self._prefilling():
                 if not self.waiting or len(batch.rows) == capacity:
@@ -32,9 +33,8 @@ class Scheduler:
             budget -= spent
             updates += [first] if first else []
             self._retire()
-        # A first token goes out at once when its row is alone; the round can wait for the next step.
-        rows = batch.rows[: len(batch.rows) - self._prefilling()]
-        if len(rows) > len(updates) or (rows and not updates):
+        # When nothing else was running, first tokens go out at once and the round waits for the next step.
+        if running and (rows := batch.rows[: len(batch.rows) - self._prefilling()]):
             updates += batch.round(rows)
             self._retire()
         return updates

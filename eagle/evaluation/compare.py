@@ -1,6 +1,5 @@
 """Decodes prompts with the head and without it, and records what each took."""
 
-import json
 from collections.abc import Sequence
 from dataclasses import asdict
 from importlib.metadata import version
@@ -19,7 +18,7 @@ from eagle.evaluation.hardware import hardware
 from eagle.evaluation.metrics import acceptance_length, acceptance_metrics, interval
 from eagle.evaluation.prompts import Prompts
 from eagle.evaluation.race import Race, Turn
-from eagle.files import atomic, write_json
+from eagle.files import write_json, write_lines
 from eagle.target import Target
 
 
@@ -81,8 +80,7 @@ def evaluate(
         "versions": {name: version(name) for name in ("torch", "transformers")},
     }
     if out is not None:
-        with atomic(Path(out) / "generations.jsonl") as scratch:
-            scratch.write_text("".join(json.dumps(line) + "\n" for line in lines))
+        write_lines(Path(out) / "generations.jsonl", lines)
         write_json(Path(out) / "metrics.json", metrics)
     return metrics
 

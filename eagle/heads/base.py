@@ -65,7 +65,7 @@ class Head(nn.Module):
 
     def logits(self, output: Tensor) -> Tensor:
         """[..., draft vocabulary]."""
-        return self.part("lm_head")(output)
+        return self.part("lm_head")(output).to(output.device)
 
     def target_ids(self) -> Tensor:
         """[draft vocabulary]: the target's id of each draft token, ascending."""

@@ -41,7 +41,7 @@ def export(
     arch, tensors = saved.read(config)
     if format == "sglang" and not arch.narrow and (arch.own_embedding or (arch.own_output and arch.kind == "eagle1")):
         arch, tensors = share_equal(arch, tensors, load_target(settings))  # SGLang will use the target's
-    if reasons := list(_obstacles(format, arch, tensors, config)):
+    if reasons := list(_obstacles(format, arch, tensors, config, settings.trust_remote_code)):
         raise ValueError(f"format={format} cannot express this head: {'; '.join(reasons)}")
 
     dtype = str(tensors["fc.weight"].dtype).removeprefix("torch.")
@@ -61,13 +61,18 @@ def export(
     (folder / "README.md").write_text(card, "utf-8")
 
 
-def _obstacles(format: str, arch: Architecture, tensors: Tensors, config: PreTrainedConfig) -> Iterator[str]:
+def _obstacles(
+    format: str, arch: Architecture, tensors: Tensors, config: PreTrainedConfig, remote_code: bool
+) -> Iterator[str]:
     """Each thing that the format's readers would refuse or, worse, silently get wrong."""
     eagle1, layers = arch.kind == "eagle1", config.get_text_config().num_hidden_layers
     norms = [flag for flag in layouts.NORM_FLAGS if getattr(arch, flag)]
     fc_bias = arch.fc_bias and bool(tensors["fc.bias"].any())
     with torch.device("meta"):
-        scaled = type(AutoModelForCausalLM.from_config(config).get_input_embeddings()) is not nn.Embedding
+        scaled = (
+            type(AutoModelForCausalLM.from_config(config, trust_remote_code=remote_code).get_input_embeddings())
+            is not nn.Embedding
+        )
     # Each problem, with the formats that have it.
     problems = [
         (eagle1 and arch.narrow, FORMATS, "a narrow EAGLE-1 head needs a projection back up, which no engine has"),

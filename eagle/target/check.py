@@ -41,7 +41,9 @@ class Reference:
         logits = target.logits(target.forward(self.nodes.view(1, -1), attention)[0])[0]
         error = ((logits - self.logits).norm() / self.logits.norm()).item()
         if not error <= TOLERANCE[target.dtype]:
-            raise ValueError(f"its logits for a cached tree differ from its own forward pass by {error:.1%}")
+            raise ValueError(
+                f"its cached tree logits on kernel {target.kernel} differ from its own forward pass by {error:.1%}"
+            )
 
 
 def same_target(first: Sequence[float], second: Sequence[float]) -> bool:

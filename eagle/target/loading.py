@@ -44,15 +44,17 @@ def read_config(settings: TargetConfig) -> PreTrainedConfig:
 
 def load_model(settings: TargetConfig) -> PreTrainedModel:
     """The stock model, placed by transformers' own means."""
-    config, device = read_config(settings), _device(settings.device)
+    config = read_config(settings)
+    distributed = _tensor_parallel(settings.tensor_parallel, config.get_text_config())
+    device = _device(settings.device)
     if getattr(config, "quantization_config", None):
         raise ValueError(f"{settings.name} is quantised, which is not supported; use its 16-bit original")
     placement: dict[str, Any] = {"device_map": device}
     if settings.device_map:
         memory = {int(key) if str(key).isdigit() else key: most for key, most in settings.max_memory.items()} or None
         placement = {"device_map": settings.device_map, "max_memory": memory, "offload_folder": settings.offload_folder}
-    if settings.tensor_parallel > 1:
-        placement = {"distributed_config": _tensor_parallel(settings.tensor_parallel, config.get_text_config())}
+    if distributed:
+        placement = {"distributed_config": distributed}
     if not sys.stderr.isatty():
         transformers.logging.disable_progress_bar()
     return AutoModelForCausalLM.from_pretrained(
@@ -70,7 +72,6 @@ def load_chat(settings: TargetConfig) -> Chat:
 
 
 def load_target(settings: TargetConfig) -> Target:
-    Ranks()  # under a launcher, this picks the process's own GPU
     return Target(load_model(settings), _tokenizer(settings), settings, canonical_name(settings))
 
 
@@ -79,6 +80,8 @@ def _tokenizer(settings: TargetConfig) -> PreTrainedTokenizerBase:
 
 
 def _tensor_parallel(size: int, config: PreTrainedConfig) -> Any:
+    if size == 1:
+        return None
     from transformers.distributed import DistributedConfig
 
     for key in ("num_attention_heads", "num_key_value_heads"):

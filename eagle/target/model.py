@@ -85,7 +85,9 @@ class Target:
         finally:
             for hook in hooks:
                 hook.remove()
-        features = torch.cat([states[tap].to(final.device) for tap in taps], -1) if taps else final[..., :0]
+        # Over several devices, everything comes back to the first, where the head and the trees are.
+        final = final.to(self.device)
+        features = torch.cat([states[tap].to(self.device) for tap in taps], -1) if taps else final[..., :0]
         return final[0].unflatten(0, tokens.shape), features[0].unflatten(0, tokens.shape)
 
     def prefill(
@@ -98,7 +100,7 @@ class Target:
         return final[0], features[0]
 
     def logits(self, final: Tensor) -> Tensor:
-        return self.finish_logits(self.decoding_output(final))
+        return self.finish_logits(self.decoding_output(final).to(self.device))
 
     def finish_logits(self, logits: Tensor) -> Tensor:
         """The output layer's result in fp32, with the scale or cap that some models apply after it."""

@@ -38,7 +38,7 @@ def schedule(progress: Progress, train: TrainConfig) -> float:
     """The learning rate's factor: a linear rise, then a linear fall to zero at the run's end."""
     share = share_done(progress, train)
     rise = max(share, share_done(Progress(step=progress.step + 1), train), 1e-3) / max(train.warmup, 1e-9)
-    return min(rise, (1 - share) / (1 - train.warmup), 1.0)
+    return min(rise, max(0, 1 - share) / (1 - train.warmup), 1.0)
 
 
 @dataclass

@@ -49,7 +49,7 @@ class Objective(nn.Module):
         if recipe.noise:
             features = features + self._noise(batch, seed)
         outputs, exists = self._predictions(batch, features, recipe.unroll)
-        weights = exists * recipe.step_decay ** torch.arange(recipe.unroll, device=exists.device)[:, None]
+        weights = exists * torch.tensor(recipe.step_weights, dtype=torch.float32, device=exists.device)[:, None]
         final = batch.final[batch.labelled]
         loss = weights.new_zeros(())
         if recipe.losses.keys() & TOKEN_LOSSES:

@@ -7,6 +7,7 @@ from eagle.heads import Architecture
 from eagle.training.losses import FEATURE_LOSSES, TOKEN_LOSSES
 
 DEFAULT_EPOCHS = 4
+STEP_DECAY = 0.8
 
 
 @dataclass(frozen=True)
@@ -16,7 +17,7 @@ class Recipe:
     noise: float
     learning_rate: float
     train_output: bool
-    step_decay: float
+    step_weights: list[float]
 
 
 def resolve_recipe(train: TrainConfig, arch: Architecture) -> Recipe:
@@ -33,11 +34,12 @@ def resolve_recipe(train: TrainConfig, arch: Architecture) -> Recipe:
     train_output = arch.own_output and arch.narrow if train.train_output is None else train.train_output
     if train_output and not (arch.own_output and losses.keys() & TOKEN_LOSSES):
         raise ValueError("train.train_output=true needs a token loss, and a head with an output layer of its own")
+    step_weights = train.step_weights or [round(STEP_DECAY**step, 9) for step in range(train.unroll or unroll)]
     return Recipe(
-        unroll=train.unroll or unroll,
+        unroll=len(step_weights),
         losses=losses,
         noise=noise if train.noise is None else train.noise,
         learning_rate=train.learning_rate or min(3e-3, 1.0 / arch.hidden_size),
         train_output=train_output,
-        step_decay=train.step_decay,
+        step_weights=step_weights,
     )

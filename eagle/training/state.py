@@ -41,14 +41,16 @@ class RunFolder:
 
     def open(self, settings: dict[str, Any]) -> Progress:
         """Where the run stands. Other settings than it began with are refused, but a finished run may grow."""
-        latest = self.latest()
-        if latest is None:
-            if self.head.exists() and not (self.path / "run.json").exists():
-                raise ValueError(f"{self.head} already holds a head that this run did not make; use another out")
+        if latest := self.latest():
+            saved = read_json(latest / "progress.json")
+            check_version(saved.get("format_version"), VERSION, latest)
+            progress, before = Progress(**saved["progress"]), saved["settings"]
+        elif not self.head.exists():
             return Progress()
-        saved = read_json(latest / "progress.json")
-        check_version(saved.get("format_version"), VERSION, latest)
-        progress, before = Progress(**saved["progress"]), saved["settings"]
+        elif (self.path / "run.json").exists():  # killed after its first head, but before its first checkpoint
+            progress, before = Progress(), read_json(self.path / "run.json")
+        else:
+            raise ValueError(f"{self.head} already holds a head that this run did not make; use another out")
         old, new = ({key: train["train"][key] for key in LIMITS} for train in (before, settings))
         grown = all(old[key] is None or new[key] is None or new[key] >= old[key] for key in LIMITS)
         free = (*FREE, *LIMITS) if progress.finished and grown else FREE

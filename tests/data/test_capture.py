@@ -7,6 +7,7 @@ import torch
 from eagle import DataConfig, Engine
 from eagle.data import capture as capture_module
 from eagle.data.capture import capture
+from eagle.data.samples import coloured
 from eagle.data.store import Store
 from eagle.training.batches import Loader
 from tests import tiny
@@ -42,8 +43,11 @@ def test_the_target_writes_prompts_and_greedy_answers_with_their_features_in_one
     samples = everything(store.train, TAPS) + everything(store.heldout, TAPS)
     assert (len(store.train), len(store.heldout), len({tuple(sample.tokens) for sample in samples})) == (12, 2, 14)
     for sample in samples:
-        start = sample.mask.index(True)
+        start, shown = tiny.answer_start(sample), coloured(sample, target.chat).plain
         assert target.chat.tokenizer.decode(sample.tokens[:start]).endswith("</s>\n<s>assistant\n")
+        # A training prompt is the target's writing too, after its first token; the template never is.
+        assert ("⟧</s>\n<s>assistant\n⟦" in shown) == sample.origin.startswith("shard")
+        assert not any(sample.mask[: len("<user\n") + 1])
         assert sample.tokens[start:] == tiny.greedy(stock, sample.tokens[:start], 10)
         torch.testing.assert_close(sample.features, hidden(stock, sample.tokens), atol=1e-4, rtol=1e-4)
 
@@ -78,6 +82,20 @@ def test_answers_are_rewritten_turn_by_turn_unless_kept(stock, target, tmp_path)
     assert heldout.tokens[heldout.mask.index(True) :] == tiny.greedy(
         stock, target.chat.prompt_ids([{"role": "user", "content": "q9"}]), 10
     )
+
+
+def test_no_held_out_prompt_is_trained_on_and_repeated_rows_are_not_lost(target, tmp_path):
+    texts = [f"q{n}" for n in range(20)] + ["q9", "q19", "q0"]
+    texts[3] = "q19"
+    (tmp_path / "rows.txt").write_text("\n".join(texts))
+    store = capture(
+        target, replace(SMALL, path=str(tmp_path / "rows.txt"), limit=None, max_new_tokens=1), [], tmp_path / "store"
+    )
+    assert [sample.origin for sample in everything(store.heldout)] == ["rows.txt line 10"]
+    assert [int(sample.origin.split()[-1]) for sample in everything(store.train)] == [
+        n for n in range(1, 24) if n not in (10, 21)
+    ]
+    assert json.loads((tmp_path / "store" / "heldout.jsonl").read_text())["messages"][0]["content"] == "q9"
 
 
 def test_a_finished_store_is_reused_and_one_for_something_else_refused(target, tmp_path):

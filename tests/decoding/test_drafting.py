@@ -9,7 +9,8 @@ import torch
 from safetensors.torch import load_file
 
 from eagle import Engine
-from eagle.decoding import engine as engine_module
+from eagle.decoding import planner
+from eagle.decoding.batch import Batch
 from eagle.decoding.costs import Costs
 from eagle.decoding.shapes import EAGLE1_PATHS
 from eagle.heads import save_head
@@ -88,7 +89,7 @@ def with_costs(monkeypatch, node, level):
     costs.sizes = np.array([1, 2, 3, 4])
     costs.passes, costs.levels = 1 + node * costs.sizes, np.array([level, level])
     costs.per_node = costs.per_read = costs.head_share = 0
-    monkeypatch.setattr(engine_module, "Costs", lambda *_: costs)
+    monkeypatch.setattr(planner, "Costs", lambda *_: costs)
 
 
 def auto_rounds(target, head, **settings):
@@ -110,10 +111,8 @@ def test_auto_drafts_less_as_nodes_cost_more_or_the_batch_grows(target, trained_
 
 def test_auto_stops_running_a_useless_head(target, monkeypatch):
     with_costs(monkeypatch, node=0.05, level=0.1)
-    calls, draft = [], engine_module.Batch.round
-    monkeypatch.setattr(
-        engine_module.Batch, "round", lambda self, rows: calls.append(self.shape.pace.resting) or draft(self, rows)
-    )
+    calls, draft = [], Batch.round
+    monkeypatch.setattr(Batch, "round", lambda self, rows: calls.append(self.shape.pace.resting) or draft(self, rows))
     rounds = auto_rounds(target, tiny.head(target))
     assert np.mean([r.drafted for r in rounds]) < 0.2
     assert np.mean(np.array(calls) > 0) > 0.9

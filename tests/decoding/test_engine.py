@@ -204,7 +204,8 @@ def test_a_bad_prompt_gets_its_own_error_and_the_others_their_text(engine, cases
         "is empty": " ",
         "512 tokens": [1] * 512,
         "outside": [tiny.VOCAB],
-        "a prompt is": [{"role": "user"}],
+        "far past": "x" * 10**6,
+        "a prompt is": [{"text": "a"}],
     }
     found = engine.generate([cases[0][0], *bad.values(), cases[0][1]], mode="chain", batch_size=4)
     assert [found[0].token_ids, found[-1].token_ids] == cases[1][:2]

@@ -39,7 +39,8 @@ def test_a_head_trains_and_tree_decoding_equals_generate(name, tmp_path):
     stock = tiny.model(family, num_hidden_layers=4, **changes)
     target = tiny.target(stock, pack=True)
     data = DataConfig(limit=8, heldout=2, max_new_tokens=20, max_length=64, dtype="float32")
-    result = train(tmp_path, target, data=data, train=TrainConfig(max_steps=25, precision="float32", evaluations=1))
+    settings = TrainConfig(max_steps=25, precision="float32", losses={"greedy_ce": 1}, optimiser="muon", evaluations=1)
+    result = train(tmp_path, target, data=data, train=settings)
 
     store = Store(tmp_path / "store")
     sample = store.train.read(0, store.taps)
@@ -51,7 +52,7 @@ def test_a_head_trains_and_tree_decoding_equals_generate(name, tmp_path):
     teacher = target.finish_logits(torch.nn.functional.linear(sample.features[:, -64:], *target.output_weights()))
     torch.testing.assert_close(teacher, own.logits[0], atol=2e-4, rtol=1e-4)
 
-    prompts = [sample.tokens[: sample.mask.index(True)], *tiny.prompts(3)]
+    prompts = [sample.tokens[: tiny.answer_start(sample)], *tiny.prompts(3)]
     engine = Engine(target, Checkpoint(result.head).load(target))
     found = engine.generate(prompts, mode="dynamic_tree", nodes=16, depth=4, batch_size=3, max_new_tokens=20)
     assert [generation.token_ids for generation in found] == [tiny.greedy(stock, prompt, 20) for prompt in prompts]

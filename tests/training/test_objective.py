@@ -74,6 +74,13 @@ def test_eagle1s_loss_is_regression_plus_a_tenth_of_soft_cross_entropy(stock, ta
     assert objective(head, target, noise=0.2)(batch, 1) != objective(head, target, noise=0.2)(batch, 2)
 
 
+def test_step_weights_set_the_unroll_and_weigh_its_steps(target):
+    head = tiny.head(target)
+    batch = tiny.packed(target, head, TEXTS, STARTS)
+    first, both, second = (objective(head, target, step_weights=weights)(batch) for weights in ([1], [1, 0.5], [0, 2]))
+    torch.testing.assert_close(both, first + second / 4)
+
+
 def test_token_losses_have_their_textbook_values():
     q, p = torch.tensor([0.5, 0.25, 0.25]), torch.tensor([0.2, 0.8, 0.0])
     kl, weight = 0.2 * torch.tensor(0.4).log() + 0.8 * torch.tensor(3.2).log(), torch.tensor(-3 * 0.45).exp()

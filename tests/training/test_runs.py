@@ -2,6 +2,7 @@
 
 import json
 import os
+import random
 import signal
 from dataclasses import replace
 from itertools import pairwise
@@ -16,6 +17,8 @@ from eagle.data.store import Store
 from eagle.heads import Checkpoint, derive_architecture, new_head
 from eagle.training import loop
 from eagle.training.objective import Objective
+from eagle.training.priming import prime_attention
+from eagle.training.recipe import resolve_recipe
 from eagle.training.state import Progress
 from tests import tiny
 
@@ -120,6 +123,24 @@ def test_a_head_that_the_run_did_not_make_is_never_overwritten(target, data, tmp
 def test_a_store_from_another_target_is_refused(data, tmp_path):
     with pytest.raises(ValueError, match="has other weights"):
         train(tmp_path, tiny.target(tiny.model(seed=3)), data=data, train=SHORT)
+
+
+def test_a_primed_head_copies_from_its_context_before_any_training():
+    target, text = (
+        tiny.target(tiny.model(hidden_size=256, num_hidden_layers=2)),
+        random.Random(0).sample(range(256), 30) * 2,
+    )
+    shares = []
+    for primed in (False, True):
+        torch.manual_seed(0)
+        head = new_head(derive_architecture(HeadConfig(), target.config), target)
+        if primed:
+            prime_attention(
+                head, tiny.packed(target, head, [[1, 2, *prompt] for prompt in tiny.prompts(40, longest=100)])
+            )
+        objective = Objective(head, target, resolve_recipe(TrainConfig(), head.arch), torch.float32)
+        shares.append(objective.correct(tiny.packed(target, head, [text], [32]), 1).float().mean())
+    assert shares[0] < 0.1 < 0.5 < shares[1]
 
 
 def test_the_best_head_is_kept_rather_than_the_last(target, data, tmp_path, monkeypatch):
