@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 from eagle.config import SourceConfig
@@ -64,7 +64,7 @@ class Rejects:
 def read_conversations(source: SourceConfig, rejects: Rejects) -> Iterator[Conversation]:
     if unknown := source.columns.keys() - COLUMNS.keys():
         raise ValueError(f"{source.section}.columns has the unknown key {min(unknown)!r}; use {', '.join(COLUMNS)}")
-    rows = read_rows(source)
+    rows = read_rows(source, {*chain(*COLUMNS.values()), *map(normal_key, source.columns.values())})
 
     def conversations() -> Iterator[Conversation]:
         for origin, row in rows:

@@ -1,16 +1,16 @@
 """Rows from files, folders and hub data sets. They are streamed, so nothing is cached on disk."""
 
-import csv
 import glob
 import hashlib
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from eagle.config import SourceConfig
+from eagle.data.tables import read_table
 
 # A row as it was read, or the reason why it could not be, with where to find it.
 RawRow = tuple[str, Any]
@@ -27,8 +27,8 @@ FORMATS = {
 ENCODING = "utf-8-sig"
 
 
-def read_rows(source: SourceConfig) -> Iterator[RawRow]:
-    """Checks at once that the source exists; the rows come lazily."""
+def read_rows(source: SourceConfig, columns: Collection[str]) -> Iterator[RawRow]:
+    """Checks at once that the source exists; the rows come lazily. `columns` help to find a table's header."""
     name = str(source.path)
     path = Path(name).expanduser()
     if path.is_file() or (path.is_dir() and not (source.split or source.subset or _saved_to_disk(path))):
@@ -36,7 +36,7 @@ def read_rows(source: SourceConfig) -> Iterator[RawRow]:
         names = {word for file in files for word in re.split(r"[^a-z]+", str(file.relative_to(path)).lower())}
         if "train" in names and names & {"test", "validation", "valid", "val", "dev", "eval"}:
             raise ValueError(f"{name} holds several splits; choose one with {source.section}.split=train or the like")
-        return chain.from_iterable(map(_read_file, files))
+        return chain.from_iterable(_read_file(file, columns) for file in files)
     if not path.exists() and (_format(path) or not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name)):
         raise ValueError(f"{source.section}.path={name} does not exist")
     return _numbered(f"{name} row", _data_set(source, path))
@@ -93,11 +93,11 @@ def _data_set(source: SourceConfig, path: Path) -> Iterable[Any]:
     return splits[split]
 
 
-def _numbered(label: str, rows: Iterable[Any], start: int = 1) -> Iterator[RawRow]:
-    return ((f"{label} {number}", row) for number, row in enumerate(rows, start))
+def _numbered(label: str, rows: Iterable[Any]) -> Iterator[RawRow]:
+    return ((f"{label} {number}", row) for number, row in enumerate(rows, 1))
 
 
-def _read_file(path: Path) -> Iterator[RawRow]:
+def _read_file(path: Path, columns: Collection[str]) -> Iterator[RawRow]:
     from datasets import IterableDataset
 
     def text(unit: str) -> Iterator[str]:
@@ -115,7 +115,7 @@ def _read_file(path: Path) -> Iterator[RawRow]:
         if kind == "parquet":
             yield from _numbered(f"{path.name} row", IterableDataset.from_parquet(pattern, batch_size=256))
         elif kind == "csv":
-            yield from _read_table(path.name, text("line"))
+            yield from ((f"{path.name} row {number}", row) for number, row in read_table(text("line"), columns))
         elif kind == "text":
             yield from ((place, {"text": line.strip()}) for place, line in lines())
         elif is_document() and (rows := _document(next(text("document"), ""))) is not None:
@@ -124,13 +124,13 @@ def _read_file(path: Path) -> Iterator[RawRow]:
             yield from ((place, _parse(line)) for place, line in lines())
     except UnicodeError as error:
         raise ValueError(f"{path} is not UTF-8 text; save it as UTF-8 ({error})") from error
-    except (ValueError, csv.Error) as error:
+    except ValueError as error:
         raise ValueError(f"{path} cannot be read: {error}") from error
 
 
 def _parse(line: str) -> Any:
     try:
-        return json.loads(line)
+        return json.loads(line.removeprefix("\ufeff"))  # joined files have a mark at each joint
     except (ValueError, RecursionError) as error:
         return ValueError(f"not valid JSON: {error}")
 
@@ -146,20 +146,3 @@ def _document(text: str) -> list[Any] | None:
     if isinstance(value, dict) and isinstance(value.get("data"), list):
         return value["data"]
     return value if isinstance(value, list) else [value]
-
-
-def _read_table(name: str, lines: Iterator[str]) -> Iterator[RawRow]:
-    """Every cell stays text. The separator is the one that the header uses."""
-    csv.field_size_limit(2**31 - 1)
-    skipped, header = next(((n, line) for n, line in enumerate(lines) if line.strip(" ,;\t")), (0, ""))
-    separator = max(",;\t", key=header.count)
-    table = csv.reader((f"{line}\n" for line in chain([header], lines)), delimiter=separator, skipinitialspace=True)
-    columns = next(table)
-    for place, cells in _numbered(f"{name} row", table, skipped + 2):
-        if any(cell.strip() for cell in cells[len(columns) :]):
-            yield (
-                place,
-                ValueError(f"{len(cells)} cells under {len(columns)} columns; quote text that has {separator!r}"),
-            )
-        elif any(cell.strip() for cell in cells):
-            yield place, dict(zip(columns, cells, strict=False))

@@ -18,31 +18,39 @@ from eagle.decoding.tree import Tree
 BINS = 16
 PRIOR_TRIES = 6.0
 SHORTEST_REST, LONGEST_REST = 4, 64  # rounds
+HOPE = 1.3  # a level is worth more than its average children: its poor ones are dropped, its good ones go deeper
 MEMORY = 0.97  # of the running averages, per round
 
 
 class Calibration:
     """How often the target agrees with a candidate, by the head's own probability for it.
 
-    First and deeper levels are counted apart, as are greedy and sampled rounds.
+    A node's best child is counted apart from its others, as are first and deeper levels, and greedy and
+    sampled rounds.
     """
 
     def __init__(self) -> None:
         # Bins are even in the square root of the probability: most candidates are unlikely ones.
-        self.centres = ((np.arange(BINS) + 0.5) / BINS) ** 2
-        self.tries, self.hits = np.zeros((2, 2, 2, BINS))
+        self.centres = np.tile(((np.arange(BINS) + 0.5) / BINS) ** 2, 2)
+        self.tries, self.hits = np.zeros((2, 2, 2, 2 * BINS))
+
+    def bins(self, probabilities: np.ndarray) -> np.ndarray:
+        """probabilities [..., children], best first."""
+        bins = (np.sqrt(np.fmax(probabilities, 0)) * (BINS - 1e-3)).astype(int)
+        bins[..., 1:] += BINS
+        return bins
 
     def chances(self, sampling: bool, level: int, bins: np.ndarray) -> np.ndarray:
         """A bin with few tries leans on the head's word, as far as that has held up over all bins."""
         kind = (int(sampling), min(level, 1))
         tries, hits = self.tries[kind], self.hits[kind]
-        prior = (self.centres * (hits.sum() + 1) / (tries @ self.centres + 1)).clip(max=1)
+        prior = np.minimum(self.centres * ((hits.sum() + 1) / (tries @ self.centres + 1)), 1)
         return ((hits + PRIOR_TRIES * prior) / (tries + PRIOR_TRIES))[bins]
 
     def count(self, sampling: bool, level: int, bins: np.ndarray, hits: np.ndarray) -> None:
         kind = (int(sampling), min(level, 1))
-        self.tries[kind] += np.bincount(bins, minlength=BINS)
-        self.hits[kind] += np.bincount(bins, hits, minlength=BINS)
+        self.tries[kind] += np.bincount(bins, minlength=2 * BINS)
+        self.hits[kind] += np.bincount(bins, hits, minlength=2 * BINS)
 
 
 class Pace:
@@ -86,14 +94,14 @@ class AutoTree(Shape):
         self._price = max(self.pace.speedup, 1.0) / self._verify[0]
         self._bins: list[np.ndarray] = []
         self._candidates: Tree | None = None
-        self._spent = self.costs.level(self._rows, 2, self._context)
+        self._spent = self.costs.waking + self.costs.level(self._rows, 2, self._context)
         if self.pace.resting:
             self.pace.resting -= 1
             return 0
         return self.depth
 
     def weigh(self, level: int, probabilities: Tensor) -> Tensor:
-        bins = (np.sqrt(np.nan_to_num(probabilities.cpu().numpy())) * BINS).astype(int).clip(max=BINS - 1)
+        bins = self.calibration.bins(probabilities.cpu().numpy())
         self._bins.append(bins)
         chances = self.calibration.chances(self._sampling, level, bins)
         if level:
@@ -104,13 +112,12 @@ class AutoTree(Shape):
     def expand(self, level: int, tree: Tree, scores: Tensor) -> Tensor | None:
         """Go on if the children that the best candidates are likely to have would repay a level."""
         best, chosen = scores.topk(self.branches)
-        known = tree.scores.cpu().numpy()
-        hoped = best.cpu().numpy()[..., None] * self.pace.children
+        known, parents = tree.scores.cpu().numpy(), best.cpu().numpy()
+        hoped = parents[..., None] * np.minimum(HOPE * self.pace.children, 1)
         both = np.concatenate([known, hoped.reshape(self._rows, -1)], 1)
         value, size = self._value(both)
-        # Only nodes whose first child would make that tree are worth feeding.
-        ranked = -np.sort(-both)
-        width = max(1, int((hoped[..., 0] >= 0.6 * ranked[:, size - 1, None]).sum(1).mean().round()))
+        # A child can be verified only if its parent is.
+        width = max(1, round((parents >= np.sort(both)[:, -size, None]).sum() / self._rows))
         cost = self.costs.level(self._rows, width, self._context)
         if value - self._price * cost <= self._value(known)[0]:
             return None

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 import torch
@@ -53,9 +54,13 @@ class Costs:
         self.per_node = max(0.0, (long8 - short8) - (long1 - short1)) / 7 / context
         self.per_read = max(0.0, (long1 - short1) / context - self.per_node)
 
-        self.levels = np.zeros(2)
+        self.levels, self.waking = np.zeros(2), 0.0
         if head:
-            self.levels = np.maximum.accumulate(self._time([self._level(head, size) for size in (1, 32)]))
+            # A round's first level is slower: the target's pass has pushed the head out of the processor's caches.
+            run = self._level(head)
+            later = [partial(run, size, False) for size in (2, 1, 32)]
+            _, first, _, *levels = self._time([verify(1, 1), partial(run, 1, True), *later])
+            self.levels, self.waking = np.maximum.accumulate(levels), max(0.0, first - levels[0])
         # The head's attention is the target's, with fewer layers.
         self.head_share = head.arch.layers / len(target.specs) if head else 0.0
 
@@ -77,15 +82,17 @@ class Costs:
     def _attention(self, rows: int, sizes: np.ndarray, context: int) -> np.ndarray:
         return rows * context * (self.per_read + self.per_node * sizes)
 
-    def _level(self, head: Head, size: int) -> Callable[[], object]:
+    def _level(self, head: Head) -> Callable[[int, bool], None]:
         target, drafter = self._target, Drafter(head, self._target)
         width = len(head.arch.taps) * head.arch.target_hidden_size
-        features = torch.ones(1, size, width, dtype=target.dtype, device=target.device)
-        tokens = torch.zeros(1, size, dtype=torch.long, device=target.device)
+        features = torch.ones(1, 32, width, dtype=target.dtype, device=target.device)
+        tokens, state = torch.zeros(1, 32, dtype=torch.long, device=target.device), head.fuse(features)
 
-        def run() -> None:
-            output = drafter.run(head.fuse(features), tokens, causal(1, size, target.device))[1]
-            head.logits(output).softmax(-1).topk(1)
+        def run(size: int, first: bool) -> None:
+            start = head.fuse(features[:, :size]) if first else state[:, :size].clone()
+            head.logits(drafter.run(start, tokens[:, :size].clone(), causal(1, size, target.device))[1]).softmax(
+                -1
+            ).topk(1)
 
         return run
 

@@ -6,8 +6,10 @@ graph then serves every layer, batch size, tree and cache, and nothing recompile
 
 import os
 import shutil
+import sysconfig
 from collections.abc import Callable, Iterable
 from functools import partial
+from pathlib import Path
 from types import FunctionType
 from typing import Any
 
@@ -46,11 +48,12 @@ class OpaqueAttention:
 
 def wanted(setting: bool | None, layers: nn.Module, packed: bool) -> bool:
     """Resolve `target.compile`. Unpacked matrices are experts, whose routing does not fit in one graph."""
-    compiler = shutil.which(os.environ.get("CXX", "g++"))
+    headers = Path(sysconfig.get_path("include"), "Python.h").exists()
+    compiler = headers and shutil.which(os.environ.get("CXX", "g++")) is not None
     if setting and not compiler:
-        raise ValueError("target.compile=true needs a C++ compiler: install g++ or set CXX")
+        raise ValueError("target.compile=true needs Python's headers and a C++ compiler: g++, or CXX")
     if setting is None:
-        return packed and compiler is not None and all(weight.dim() < 2 for weight in layers.parameters())
+        return packed and compiler and all(weight.dim() < 2 for weight in layers.parameters())
     return setting
 
 

@@ -2,12 +2,13 @@
 
 import shutil
 from dataclasses import asdict, dataclass
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from accelerate import Accelerator
 
-from eagle.files import changed_settings, check_version, read_json, write_json
+from eagle.files import atomic, changed_settings, check_version, read_json, write_json
 from eagle.ranks import Ranks
 
 VERSION = 1
@@ -60,8 +61,11 @@ class RunFolder:
         progress.finished &= old == new
         return progress
 
-    def begin(self, settings: dict[str, Any]) -> None:
+    def begin(self, settings: dict[str, Any], progress: Progress) -> None:
         write_json(self.path / "run.json", settings)
+        if self.log.exists():  # a killed run has logged steps past its checkpoint, which are about to be taken again
+            with atomic(self.log) as scratch, self.log.open() as old, scratch.open("w") as new:
+                new.writelines(islice(old, progress.step))
 
     def save(self, accelerator: Accelerator, progress: Progress, settings: dict[str, Any], ranks: Ranks) -> None:
         latest = self.latest()

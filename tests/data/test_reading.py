@@ -47,6 +47,8 @@ FILES = {
     "wrapped.json": json.dumps({"data": ROWS}).encode(),
     "comma.csv": TABLE.format(",").encode(),
     "excel.csv": b"\xef\xbb\xbf" + (TABLE.format(";") + ";\n\n").replace("\n", "\r\n").encode(),
+    "titled.csv": ("sep=;\nMy chats, 2nd try\n\n" + TABLE.format(";")).encode(),
+    "joined.jsonl": "".join("\ufeff" + line for line in LINES.splitlines(keepends=True)).encode(),
     "tabs.tsv": TABLE.format("\t").encode(),
 }
 
@@ -150,6 +152,8 @@ def test_each_rejected_row_is_reported_with_its_line_and_reason(tmp_path):
     [
         ("wide.jsonl", LINES.encode("utf-16"), "is not UTF-8"),
         ("latin.csv", "prompt\ncafé\n".encode("latin-1"), "is not UTF-8"),
+        ("open.csv", b'prompt\na\n"b\nc\n', "a quotation mark in row 3 is unclosed"),
+        ("twice.csv", b"prompt,Prompt\na,b\n", "two columns named 'prompt'"),
         ("cut.json", b'[{"prompt": "a"},', "cannot be read"),
         ("fake.parquet", b"nothing", "cannot be read"),
         ("sheet.xlsx", b"PK", "a file of a known kind"),

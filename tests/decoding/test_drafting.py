@@ -88,7 +88,7 @@ def with_costs(monkeypatch, node, level):
     costs = Costs.__new__(Costs)
     costs.sizes = np.array([1, 2, 3, 4])
     costs.passes, costs.levels = 1 + node * costs.sizes, np.array([level, level])
-    costs.per_node = costs.per_read = costs.head_share = 0
+    costs.per_node = costs.per_read = costs.head_share = costs.waking = 0
     monkeypatch.setattr(planner, "Costs", lambda *_: costs)
 
 

@@ -125,6 +125,11 @@ def test_a_store_from_another_target_is_refused(data, tmp_path):
         train(tmp_path, tiny.target(tiny.model(seed=3)), data=data, train=SHORT)
 
 
+def test_settings_that_a_store_has_already_fixed_are_refused_not_ignored(target, data, tmp_path):
+    with pytest.raises(ValueError, match=r"data\.limit=5 cannot change the store"):
+        train(tmp_path, target, data=replace(data, limit=5), train=SHORT)
+
+
 def test_a_primed_head_copies_from_its_context_before_any_training():
     target, text = (
         tiny.target(tiny.model(hidden_size=256, num_hidden_layers=2)),
