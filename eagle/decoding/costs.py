@@ -49,10 +49,13 @@ class Costs:
         self.sizes = np.array(sizes)
         self.passes = np.maximum.accumulate(self._time([verify(*_split(size, batch_size)) for size in sizes]))
 
-        cache, context = KVCache(target.specs), min(1024, target.max_positions // 2)
-        short1, long1, short8, long8 = self._time([verify(1, size, n) for size in (1, 8) for n in (0, context)])
-        self.per_node = max(0.0, (long8 - short8) - (long1 - short1)) / 7 / context
-        self.per_read = max(0.0, (long1 - short1) / context - self.per_node)
+        # Enough cached tokens to outgrow the processor's caches, as a real batch does.
+        rows = min(batch_size, 16)
+        context, wide = min(max(1024 // rows, 384), target.max_positions // 2), max(2, 8 // rows)
+        cache = KVCache(target.specs)
+        short, long, wide_short, wide_long = self._time([verify(rows, n, c) for n in (1, wide) for c in (0, context)])
+        self.per_node = max(0.0, (wide_long - wide_short) - (long - short)) / (wide - 1) / (rows * context)
+        self.per_read = max(0.0, (long - short) / (rows * context) - self.per_node)
 
         self.levels, self.waking = np.zeros(2), 0.0
         if head:
