@@ -10,9 +10,8 @@ defaults:
   - _self_
   - experiment: null
 
-# Both phases run by the clock, so the job fits in ten minutes on slow machines too.
+# Writing data and training both run by the clock, so a slower machine gets a weaker head, not a longer wait.
 data:
-  minutes: 5.5
   max_new_tokens: 128
   batch_size: 64
   shard_rows: 64

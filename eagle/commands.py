@@ -14,6 +14,8 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
+DEMO_WRITING = 2.75  # minutes of writing data to each of training: in so short a run, data is what a head lacks
+
 
 @dataclass
 class Command:
@@ -92,17 +94,17 @@ class Demo(Train, Eval):
     """The whole job on a small model: write data, train a head, decode with it."""
 
     def run(self) -> None:
-        minutes = self.train.minutes
+        if self.train.minutes and not (self.data.minutes or self.data.path or self.data.mix):
+            self.data.minutes = self.train.minutes * DEMO_WRITING
         if (Path(self.out) / "run.json").exists():
             log.info("Reusing what is already in %s. Decoding alone takes about a minute.", self.out)
-        elif minutes:
-            writing = self.data.minutes or minutes
+        elif self.train.minutes and self.data.minutes:
             log.info(
                 "This takes up to about %.0f minutes: %g for the target to write data, %g to train, the rest to "
                 "load and decode.",
-                writing + minutes + 1.75,
-                writing,
-                minutes,
+                self.data.minutes + self.train.minutes + 1.75,
+                self.data.minutes,
+                self.train.minutes,
             )
         from eagle.decoding import Engine
         from eagle.evaluation.prompts import Prompts

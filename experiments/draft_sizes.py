@@ -36,6 +36,7 @@ def main() -> None:
     parser.add_argument("--batch-sizes", type=int, nargs="+", default=list(FIXED), choices=list(FIXED))
     parser.add_argument("--tokens", type=int, default=96)
     parser.add_argument("--count", type=int, default=16, help="prompts, spread over the file; twice that at batch 16")
+    parser.add_argument("--repeats", type=int, default=3)
     arguments = parser.parse_args()
 
     engine = Engine.from_pretrained(arguments.checkpoint, max_new_tokens=arguments.tokens)
@@ -53,7 +54,8 @@ def main() -> None:
         for runner, settings in runs.values():
             runner.generate("Hello", batch_size=batch_size, max_new_tokens=4, **settings)
         group = 1 if batch_size == 1 else 2 * batch_size
-        for start in range(0, count, group):
+        # A batch is one long measurement, so it is repeated to let the machine's noise even out.
+        for start in [*range(0, count, group)] * (1 if batch_size == 1 else arguments.repeats):
             for name, (runner, settings) in runs.items():
                 began = time.perf_counter()
                 generations = runner.generate(prompts[start : start + group], batch_size=batch_size, **settings)

@@ -37,6 +37,7 @@ def test_greedy_output_equals_transformers_with_a_trained_a_random_and_an_always
         tmp_path / "run", settings, HeadConfig(draft_vocab_size=512), data, TrainConfig(max_steps=40, evaluations=1)
     )
     target = result.target
+    assert Checkpoint(result.head).config["torch_dtype"] == ("bfloat16" if name == DEFAULT_TARGET else "float32")
     trained, random = Engine(target, Checkpoint(result.head).load(target)), Engine(target, tiny.head(target))
     prompts = [trained.encode(text), trained.encode("Why is the sky blue?")]
     stock = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)

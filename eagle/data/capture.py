@@ -171,7 +171,7 @@ class _Capture:
             )
         rejects.check(self.data.max_rejects)
         if not tokens:
-            raise ValueError("the data has nothing to train on")
+            raise ValueError(f"there is nothing to train on: no conversation fits in {self.writer.max_length} tokens")
 
     def _write(
         self, path: Path, conversations: Callable[[], list[Conversation]], failed: Rejects, ranks: Ranks

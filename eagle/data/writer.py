@@ -56,10 +56,11 @@ class Writer:
         most = max(1, min(PROMPT_TOKENS if chat.templated else OPENING_TOKENS, self.max_length // 4) - 1)
         rests = self._generate([[*start, first] for first in firsts], seeds, temperature=1.0, most=most)
         texts = (chat.decode([first, *rest.token_ids]).strip() for first, rest in zip(firsts, rests, strict=True))
-        unanswered = {"role": "assistant", "content": None}
+        asked = ({"role": "user", "content": text} for text in filter(None, dict.fromkeys(texts)))
+        fitting = (message for message in asked if len(chat.prompt_ids([message])) < self.max_length)
         return [
-            Conversation(f"{name} prompt {index}", [{"role": "user", "content": text}, unanswered], written=True)
-            for index, text in enumerate(filter(None, dict.fromkeys(texts)), 1)
+            Conversation(f"{name} prompt {index}", [message, {"role": "assistant", "content": None}], written=True)
+            for index, message in enumerate(fitting, 1)
         ]
 
     def write(self, conversations: Sequence[Conversation], seed: int, heldout: bool, rejects: Rejects) -> list[Sample]:

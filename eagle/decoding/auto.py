@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from eagle.config import MAX_NODES
 from eagle.decoding.costs import Costs
 from eagle.decoding.sequence import Row, Update
 from eagle.decoding.shapes import Shape
@@ -17,7 +18,8 @@ from eagle.decoding.tree import Tree
 
 BINS = 16
 PRIOR_TRIES = 6.0
-SHORTEST_REST, LONGEST_REST = 4, 64  # rounds
+TRIAL_ROUNDS, SHORTEST_REST, LONGEST_REST = 6, 32, 1024
+MARGIN = 1.05  # the speed-up that repays the head for also reading each prompt
 HOPE = 1.3  # a level is worth more than its average children: its poor ones are dropped, its good ones go deeper
 MEMORY = 0.97  # of the running averages, per round
 
@@ -54,25 +56,37 @@ class Calibration:
 
 
 class Pace:
-    """What drafting has been earning. While that is less than plain decoding, the head rests for ever longer."""
+    """Running averages of what drafts have been like, which say whether the next one would pay."""
 
     def __init__(self) -> None:
-        self.children = np.array([0.5, 0.12, 0.06, 0.03])  # the usual chances of a node's best children
-        self.resting, self._rest = 0, SHORTEST_REST
-        self._tokens = self._time = self._rounds = 0.0
+        self.children = np.array([0.5, 0.12, 0.06, 0.03])  # the chances of a node's best children
+        self.expected = np.ones(MAX_NODES)  # tokens per row from a draft's best 1, 2, ... nodes
+        self.levels = 1.0
+        self._rounds, self._rested, self._rest = 0, 0, SHORTEST_REST
 
     @property
-    def speedup(self) -> float:
-        return self._tokens / self._time if self._rounds else 1.0
+    def resting(self) -> bool:
+        return self._rested > 0
 
-    def record(self, tokens: float, time: float) -> None:
-        """A drafted round: its expected tokens per row, and its time in plain steps."""
-        self._tokens, self._time = MEMORY * self._tokens + tokens, MEMORY * self._time + time
-        self._rounds += 1
-        if self.speedup >= 1 or tokens >= time:
+    def drafts(self, speedup: float) -> bool:
+        """A head that does not pay rests, for ever longer between trials, in case the text has become easier."""
+        if self._rounds >= TRIAL_ROUNDS and speedup < MARGIN:
+            self._rested += 1
+            if self._rested <= self._rest:
+                return False
+            self._rounds, self._rest = 1, min(2 * self._rest, LONGEST_REST)
+        elif self._rounds > LONGEST_REST:
             self._rest = SHORTEST_REST
-        elif self._rounds > SHORTEST_REST:
-            self.resting, self._rest = self._rest, min(2 * self._rest, LONGEST_REST)
+        self._rested = 0
+        return True
+
+    def record(self, expected: np.ndarray, levels: int) -> None:
+        self._rounds += 1
+        weight = max(1 / self._rounds, 1 - MEMORY)
+        self.expected *= 1 - weight
+        self.expected[: len(expected)] += weight * expected
+        self.expected[len(expected) :] += weight * expected[-1]
+        self.levels += weight * (levels - self.levels)
 
 
 class AutoTree(Shape):
@@ -81,7 +95,7 @@ class AutoTree(Shape):
     ) -> None:
         self.costs, self.calibration, self.pace = costs, calibration, pace
         self.depth, self.branches, self.nodes = depth, branches, nodes
-        self._most_branches = branches
+        self._most_branches, self.resting = branches, pace.resting
         self._sizes = np.arange(1, nodes + 1)
 
     def begin(self, rows: Sequence[Row]) -> int:
@@ -90,15 +104,14 @@ class AutoTree(Shape):
         self._verify = self.costs.verify(self._rows, self._sizes, self._context)
         # Unlikely children only cost time to rank, unless nodes are nearly free.
         self.branches = min(self._most_branches, max(2, int((self._verify < 1.15 * self._verify[0]).sum())))
-        # Tokens per row and second: what this engine does now, and never less than plain decoding.
-        self._price = max(self.pace.speedup, 1.0) / self._verify[0]
+        drafting = self.costs.waking + self.pace.levels * self.costs.level(self._rows, 2, self._context)
+        rate = (self.pace.expected[: self.nodes] / (self._verify + drafting)).max()
+        # Tokens per row and second: what this engine can do now, and never less than plain decoding.
+        self._price = max(rate, 1 / self._verify[0])
         self._bins: list[np.ndarray] = []
         self._candidates: Tree | None = None
-        self._spent = self.costs.waking + self.costs.level(self._rows, 2, self._context)
-        if self.pace.resting:
-            self.pace.resting -= 1
-            return 0
-        return self.depth
+        self.resting = not self.pace.drafts(rate * self._verify[0])
+        return 0 if self.resting else self.depth
 
     def weigh(self, level: int, probabilities: Tensor) -> Tensor:
         bins = self.calibration.bins(probabilities.cpu().numpy())
@@ -121,14 +134,11 @@ class AutoTree(Shape):
         cost = self.costs.level(self._rows, width, self._context)
         if value - self._price * cost <= self._value(known)[0]:
             return None
-        self._spent += cost
         return chosen[:, :width]
 
     def prune(self, tree: Tree) -> Tree:
         self._candidates = tree
-        value, size = self._value(tree.scores.cpu().numpy())
-        verify = self._verify[size - 1]
-        self.pace.record(value + self._price * verify, (verify + self._spent) / self._verify[0])
+        self.pace.record(self._expected(tree.scores.cpu().numpy()), tree.height)
         return tree
 
     def trim(self, tree: Tree) -> Tree:
@@ -150,8 +160,12 @@ class AutoTree(Shape):
             self.calibration.count(self._sampling, level, bins.reshape(judged.shape)[judged], hits[judged])
             node, start = np.where(hits.any(1), start + hits.argmax(1), -1)[:, None], span.stop
 
+    def _expected(self, scores: np.ndarray) -> np.ndarray:
+        """Tokens per row from verifying each row's best 1, 2, ... nodes."""
+        return -np.sort(-scores)[:, : self.nodes].mean(0).cumsum()
+
     def _value(self, scores: np.ndarray) -> tuple[float, int]:
         """The best of: expected tokens per row less the price of verifying; and the tree size that gives it."""
-        expected = -np.sort(-scores)[:, : self.nodes].mean(0).cumsum()
+        expected = self._expected(scores)
         values = expected - self._price * self._verify[: len(expected)]
         return float(values.max()), int(values.argmax()) + 1

@@ -68,6 +68,7 @@ class Batch:
             drafted = (tree.sources != PADDING).sum(1) - 1
             columns = (path, choices.gather(1, path), tree.sources.gather(1, path), counts[:, None], drafted[:, None])
             updates, paths, width = [], [], path.shape[1]
+            kept = features.gather(1, path[..., None].expand(-1, -1, features.shape[-1])).unbind()
             for slot, (row, found) in enumerate(zip(rows, torch.cat(columns, 1).tolist(), strict=True)):
                 *_, count, size = found
                 update = row.emit(found[width : width + count], found[2 * width + 1 :], size)
@@ -75,7 +76,7 @@ class Batch:
                 updates.append(update)
                 paths.append(found[: len(update.token_ids)])
                 if self.taps:
-                    self._keep(row, features[slot, path[slot, : len(update.token_ids)]])
+                    self._keep(row, kept[slot][: len(update.token_ids)])
             self.cache.commit(paths)
             self.shape.learn(updates)
             if self.lookup:
@@ -96,13 +97,10 @@ class Batch:
             done = self.cache.lengths[slot]
             chunk = row.tokens[done : done + budget]
             final, features = self.target.prefill(self.cache, slot, chunk, self.taps)
-            complete = done + len(chunk) == len(row.tokens)
-            if self.drafter and len(features) > complete:
-                # The prompt's last feature waits for the first round, which drafts from it.
-                row.unread, features = [features[: len(features) - complete]], features[len(features) - complete :]
-                self.drafter.read([row], slot)
             self._keep(row, features)
-            if not complete:
+            if self.drafter and not self.shape.resting:
+                self.drafter.catch_up(row, slot)
+            if done + len(chunk) < len(row.tokens):
                 return len(chunk), None
             if self.prefixes:
                 self.prefixes.keep(row, self.caches, slot)

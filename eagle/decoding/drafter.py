@@ -8,12 +8,15 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from eagle.attention import CachedAttention, KVCache, causal
+from eagle.config import DecodeConfig
 from eagle.decoding.sampling import Sampler
 from eagle.decoding.sequence import Row
 from eagle.decoding.shapes import Shape
 from eagle.decoding.tree import Tree
 from eagle.heads import Head
 from eagle.target import Target, compiling, packing
+
+LONG_BACKLOG = 32  # unread tokens; a row with more is fed alone, so that the others are not padded to its length
 
 
 def tune_head(head: Head, target: Target) -> Head:
@@ -79,12 +82,23 @@ class Drafter:
         last = (torch.arange(len(rows), device=device)[:, None], torch.tensor(counts, device=device)[:, None] - 1)
         return state[last], output[last]
 
+    def catch_up(self, row: Row, slot: int) -> None:
+        """Feed one row's backlog in chunks. Its last feature stays unread: the next draft starts from that."""
+        backlog = torch.cat(row.unread)
+        for start in range(0, len(backlog) - 1, DecodeConfig.prefill_chunk):
+            row.unread = [backlog[:-1][start : start + DecodeConfig.prefill_chunk]]
+            self.read([row], slot)
+        row.unread = [backlog[-1:]]
+
     def draft(self, rows: Sequence[Row], tree: Tree, shape: Shape, depth: int, sampler: Sampler) -> Tree:
         """Grow up to `depth` levels under the roots."""
+        for slot, row in enumerate(rows):
+            if len(row.tokens) - self.cache.lengths[slot] > LONG_BACKLOG:
+                self.catch_up(row, slot)
         state, output = self.read(rows)
         frontier = tree.parents  # [B, F]: the nodes whose children come next
         visible = frontier.new_zeros(len(rows), 1, 0, dtype=torch.bool)  # what they see of the nodes fed so far
-        row = torch.arange(len(rows), device=frontier.device)[:, None]
+        each = torch.arange(len(rows), device=frontier.device)[:, None]
         for level in range(depth):
             logits = self.head.logits(output).float()
             if not self.head.arch.own_output:
@@ -97,6 +111,6 @@ class Drafter:
                 break
             frontier, parents = before + chosen, chosen // shape.branches
             itself = torch.eye(chosen.shape[1], dtype=torch.bool, device=chosen.device).expand(len(rows), -1, -1)
-            visible = torch.cat([visible[row, parents], itself], -1)
-            state, output = self.run(state[row, parents], tokens.gather(1, chosen), visible)
+            visible = torch.cat([visible[each, parents], itself], -1)
+            state, output = self.run(state[each, parents], tokens.gather(1, chosen), visible)
         return shape.prune(tree)

@@ -21,6 +21,7 @@ class Shape:
 
     depth = 0
     branches = 1
+    resting = False  # the head is not expected to draft soon, so it need not read prompts yet
 
     def begin(self, rows: Sequence[Row]) -> int:
         """How many levels to draft at most in this round."""

@@ -12,7 +12,7 @@ from eagle.attention import KVCache
 from eagle.config import PromptsConfig
 from eagle.console import progress
 from eagle.data.answers import answer
-from eagle.decoding import Engine
+from eagle.decoding import Engine, Generation
 from eagle.decoding.prefixes import common_length
 from eagle.evaluation.hardware import hardware
 from eagle.evaluation.metrics import acceptance_length, acceptance_metrics, interval
@@ -39,35 +39,29 @@ def evaluate(
         race.report = lambda: report(len(race.turns) / total, f"{len(race.turns)} of {total} answers")
         answers = answer(conversations, engine.target.chat, race, seed)
 
-    lines, categories, failed = list[dict[str, Any]](), dict[str, list[Turn]](), list(prompts.rejects.rows)
+    lines, categories = list[dict[str, Any]](), dict[str, list[Turn]]()
     for conversation, generations in zip(conversations, answers, strict=True):
         for number, generation in enumerate(generations, 1):
-            line: dict[str, Any] = {"origin": conversation.origin, "turn": number, "category": conversation.category}
-            if generation.error:
-                failed.append((conversation.origin, generation.error))
-            elif turn := race.turns.get(id(generation)):
+            turn = race.turns.get(id(generation))
+            if turn:
                 categories.setdefault(conversation.category or "all", []).append(turn)
-                line |= {"acceptance_length": generation.acceptance_length, "rounds": len(generation.rounds)}
-                line |= {"divergence": _divergence(turn, engine.target)} if plain else {}
-            else:
-                continue  # a tool call, kept as given
-            keys = ("prompt_ids", "token_ids", "text", "finish_reason", "error")
-            lines.append(line | {key: getattr(generation, key) for key in keys})
+            if turn or generation.error:  # otherwise a tool call, kept as given
+                line = {"origin": conversation.origin, "turn": number, "category": conversation.category}
+                lines.append(line | _line(generation, turn, engine.target))
     turns = list(race.turns.values())
+    failed = [*prompts.rejects.rows, *((line["origin"], line["error"]) for line in lines if line["error"])]
     if not turns:
         raise ValueError(f"no prompt could be decoded: {': '.join(failed[-1]) if failed else 'all are tool calls'}")
 
-    divergences = [line["divergence"] | {"origin": line["origin"]} for line in lines if line.get("divergence")]
-    comparable = transformers and not engine.settings.temperature
+    divergences = [line["divergence"] | {"origin": line["origin"]} for line in lines if line["divergence"]]
+    same = all(turn.written["head"] == turn.written.get("transformers") for turn in turns)
     metrics = acceptance_metrics([turn.generation for turn in turns], engine.fixed_depth()) | _speeds(turns)
     metrics |= {
         "seconds": dict(race.phases),
         "matches_plain": not divergences if plain else None,
         "divergences": len(divergences) if plain else None,
         "first_divergence": next(iter(divergences), None),
-        "matches_transformers": all(t.written["head"] == t.written["transformers"] for t in turns)
-        if comparable
-        else None,
+        "matches_transformers": same if transformers and not engine.settings.temperature else None,
         "by_category": {name: _category(members) for name, members in categories.items()},
         "skipped": [f"{origin}: {reason}" for origin, reason in failed],
         **engine.target.describe(),
@@ -83,6 +77,15 @@ def evaluate(
         write_lines(Path(out) / "generations.jsonl", lines)
         write_json(Path(out) / "metrics.json", metrics)
     return metrics
+
+
+def _line(generation: Generation, turn: Turn | None, target: Target) -> dict[str, Any]:
+    keys = ("prompt_ids", "token_ids", "text", "finish_reason", "error", "acceptance_length")
+    divergence = _divergence(turn, target) if turn and "plain" in turn.written else None
+    return {key: getattr(generation, key) for key in keys} | {
+        "rounds": len(generation.rounds),
+        "divergence": divergence,
+    }
 
 
 def _speeds(turns: Sequence[Turn]) -> dict[str, Any]:

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from eagle.config import PromptsConfig
 from eagle.data.conversations import Conversation, Rejects, read_conversations
+from eagle.data.store import HELDOUT, is_store
 
 BUILT_IN = Path(__file__).with_name("prompts.jsonl")  # model-written, and used for nothing else
 
@@ -19,8 +20,9 @@ class Prompts:
 
     @classmethod
     def read(cls, settings: PromptsConfig) -> "Prompts":
-        rejects = Rejects()
-        conversations = list(read_conversations(replace(settings, path=settings.path or str(BUILT_IN)), rejects))
+        rejects, path = Rejects(), Path(settings.path or BUILT_IN)
+        path = path / f"{HELDOUT}.jsonl" if is_store(path) else path
+        conversations = list(read_conversations(replace(settings, path=str(path)), rejects))
         if not conversations:
             reason = ": " + ": ".join(rejects.rows[0]) if rejects.rows else ""
             raise ValueError(f"prompts.path={settings.path} has no usable prompt{reason}")

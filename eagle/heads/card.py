@@ -1,6 +1,7 @@
 """The model card of an exported head."""
 
 import json
+import shlex
 from pathlib import Path
 from typing import Any
 
@@ -14,18 +15,38 @@ def model_card(
     # The hub accepts only its own ids as a base model.
     base = [] if Path(target).exists() else [f"base_model: {json.dumps(target)}"]
     recipe = [f"- {key}: {value}" for key, value in record.get("recipe", {}).items()]
-    return "\n".join(
+    sections = [
+        ["---", *base, f"tags: [speculative-decoding, {arch.kind}]", "---"],
+        [f"# {kind} head for {target}"],
         [
-            *("---", *base, f"tags: [speculative-decoding, {arch.kind}]", "---", ""),
-            f"# {kind} head for {target}",
-            "",
             f"A draft head of width {arch.hidden_size} with {arch.layers} layer(s) and a draft vocabulary of "
-            f"{arch.draft_vocab_size:,}. It reads the target's hidden states {list(arch.taps)}.",
-            *("", "## Recipe", "", *(recipe or ["Not recorded: the head was not trained with drafthead."])),
-            *("", "## Acceptance length", "", *(_measurements(record, metrics) or ["Not measured."])),
-            *("", "## Serving", "", "From the folder that holds this one:", "", "```sh", command, "```", ""),
-        ]
-    )
+            f"{arch.draft_vocab_size:,}. It reads the target's hidden states {list(arch.taps)}."
+        ],
+        ["## Recipe"],
+        recipe or ["Not recorded: the head was not trained with drafthead."],
+        ["## Acceptance length"],
+        _measurements(record, metrics) or ["Not measured."],
+        ["## Serving"],
+        ["From the folder that holds this one:"],
+        ["```sh", command, "```"],
+    ]
+    return "\n\n".join("\n".join(lines) for lines in sections) + "\n"
+
+
+def serving_instructions(format: str, arch: Architecture, target: str, folder: Path) -> str:
+    head, eagle3 = folder.resolve().name, arch.kind == "eagle3"
+    method = "eagle3" if eagle3 else "eagle"
+    if format == "sglang":
+        return (
+            f"python -m sglang.launch_server --model-path {shlex.quote(target)} "
+            f"--speculative-algorithm {method.upper()} --speculative-draft-model-path {shlex.quote(head)} "
+            "--speculative-num-steps 3 --speculative-eagle-topk 1 --speculative-num-draft-tokens 4"
+        )
+    if format == "original":  # with the authors' package installed; its import name is also `eagle`
+        load = f"EaModel.from_pretrained(base_model_path={target!r}, ea_model_path={head!r}, use_eagle3={eagle3})"
+        return shlex.join(["python", "-ic", f"from eagle.model.ea_model import EaModel; model = {load}"])
+    config = {"method": method, "model": head, "num_speculative_tokens": 3}
+    return shlex.join(["vllm", "serve", target, "--speculative-config", json.dumps(config)])
 
 
 def _measurements(record: dict[str, Any], metrics: dict[str, Any] | None) -> list[str]:

@@ -44,7 +44,7 @@ def save_head(head: Head, target: Target, folder: str | Path, **notes: Any) -> N
         "template_args": target.chat.template_args,
         "trained_length": head.trained_length,
     }
-    config = layouts.write_config(arch, str(head.dtype).removeprefix("torch.")) | {"drafthead": record | notes}
+    config = layouts.write_config(arch, target.stored_dtype) | {"drafthead": record | notes}
     tensors = {
         layouts.disk_name(name, arch): tensor for name, tensor in with_membership(head.state_dict(), arch).items()
     }

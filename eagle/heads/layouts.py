@@ -34,12 +34,15 @@ _READ = f"""
 """.split()
 # What transformers and the trainers write beside them, with no effect on a head that is only run.
 _HARMLESS = re.compile(
-    r"_.*|.*_token_id|.*dropout|.*_version|.*_penalty|.*_size_feed_forward|(output|is|num|top|tie|do)_.*|.*_length"
-    r"|.*no_repeat_ngram_size|initializer_range|pretraining_tp|use_cache|use_bfloat16|max_window_layers|temperature"
-    r"|typical_p|return_dict.*|add_cross_attention|cross_attention_hidden_size|embed_requires_grad|architectures"
-    r"|has_no_defaults_at_init|pruned_heads|next_layer_regular|target_layer_count"
+    r"_.*|.*_token_id|.*dropout|.*_version|.*_penalty|(min|max)_length|.*no_repeat_ngram_size|top_[kp]|typical_p"
+    r"|temperature|do_sample|num_(beams|beam_groups|return_sequences)|output_(attentions|hidden_states|scores)"
+    r"|is_(decoder|llama_config)|tie_word_embeddings|initializer_range|pretraining_tp|use_cache|use_bfloat16"
+    r"|max_window_layers|return_dict.*|add_cross_attention|embed_requires_grad|has_no_defaults_at_init"
+    r"|target_layer_count|max_sequence_length"
 )
-_SOUNDS_MATHEMATICAL = re.compile("norm|rope|rotary|act|attn|attention|layer|residual|scal|quant|embed|bias|expert")
+_SOUNDS_MATHEMATICAL = re.compile(
+    "norm|rope|rotary|(^|_)act|attn|attention|layer|residual|scal|quant|embed|bias|expert"
+)
 
 
 def module_name(name: str) -> str | None:
@@ -59,10 +62,8 @@ def read_architecture(config: dict[str, Any], names: Collection[str], target: An
         if not isinstance(flat.get(key), int):
             raise ValueError(f"its config has no {key}")
     ours, speculators = flat.get("drafthead", {}), "speculators_model_type" in flat
-    eagle3 = (
-        "draft_vocab_size" in flat or "3" in str(flat.get("architectures")) or any("hidden_norm" in n for n in names)
-    )
-    eagle3 = ours["kind"] == "eagle3" if ours else eagle3 and bool({"norm.weight", "d2t", "lm_head.weight"} & {*names})
+    named = speculators or "eagle3" in str(flat.get("architectures")).lower()
+    eagle3 = named or "layers.0.hidden_norm.weight" in names or "d2t" in names
     width, heads = flat["hidden_size"], flat["num_attention_heads"]
     full = flat.get("target_hidden_size", width)
     for key, found, needed in (
@@ -96,16 +97,18 @@ def read_architecture(config: dict[str, Any], names: Collection[str], target: An
         own_embedding=width != full or "embed_tokens.weight" in names or ours.get("own_embedding", False),
         own_output="lm_head.weight" in names or ours.get("own_output", eagle3 and "draft_vocab_size" in flat),
         fc_bias="fc.bias" in names or bool(ours and flat.get("bias")),
-        qkv_bias=any(re.search(r"[qkv]_proj\.bias$", name) for name in names),
+        qkv_bias=bool(flat.get("qkv_bias")) or any(re.search(r"[qkv]_proj\.bias$", name) for name in names),
         qk_norm=qwen3_layer or any(re.search(r"\.[qk]_norm\.", name) for name in names),
         window=_window(flat),
         **flags,
     )
 
 
-def write_config(arch: Architecture, dtype: str) -> dict[str, Any]:
-    """The flat layout, with each fact under every key that some engine reads it from."""
-    scaling = {key: value for key, value in arch.rotary.items() if key != "rope_theta"}
+def write_config(arch: Architecture, target_dtype: object) -> dict[str, Any]:
+    """The flat layout, with each fact under every key that some engine reads it from.
+
+    The dtype is that of the target's own files, not of the head's tensors: SGLang runs the head in it.
+    """
     config = {
         "architectures": ["LlamaForCausalLMEagle3" if arch.kind == "eagle3" else "LlamaForCausalLM"],
         "model_type": "llama",
@@ -123,9 +126,9 @@ def write_config(arch: Architecture, dtype: str) -> dict[str, Any]:
         "vocab_size": arch.vocab_size,
         "tie_word_embeddings": False,
         "bias": arch.fc_bias,
-        "torch_dtype": dtype,
+        "torch_dtype": str(target_dtype or "float32").removeprefix("torch."),
     }
-    if scaling["rope_type"] != "default":
+    if arch.rotary["rope_type"] != "default":
         # transformers 5 lets this key replace rope_parameters whole, so it must carry the base too.
         config["rope_scaling"] = arch.rotary
     if arch.qkv_bias:

@@ -72,7 +72,10 @@ def load_chat(settings: TargetConfig) -> Chat:
 
 
 def load_target(settings: TargetConfig) -> Target:
-    return Target(load_model(settings), _tokenizer(settings), settings, canonical_name(settings))
+    stored_dtype = read_config(settings).dtype
+    target = Target(load_model(settings), _tokenizer(settings), settings, canonical_name(settings))
+    target.stored_dtype = stored_dtype
+    return target
 
 
 def _tokenizer(settings: TargetConfig) -> PreTrainedTokenizerBase:

@@ -34,6 +34,7 @@ class Target:
         self.model = model.eval().requires_grad_(False)
         self.config = model.config.get_text_config()
         self.device, self.dtype = bridge.input_device(model), model.dtype
+        self.stored_dtype: object = self.dtype  # that of its files, where it was loaded from some
         self.kernel = choose_kernel(self.settings.kernel, self.device, self.dtype)
         self.final: int = self.config.num_hidden_layers
         self.max_positions = context_limit(self.config)

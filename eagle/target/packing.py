@@ -17,16 +17,25 @@ from transformers.pytorch_utils import Conv1D
 from eagle.target.compiling import make_handle
 
 LINEARS = (nn.Linear, Conv1D)
+HAS_KERNELS = (
+    platform.machine() in ("x86_64", "AMD64")
+    and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+    and torch.backends.mkldnn.is_available()
+)
 
 
 def supports(module: nn.Module) -> bool:
     """Whether this CPU has the kernels, and every weight is a plain fp32 tensor in its memory."""
-    return (
-        platform.machine() in ("x86_64", "AMD64")
-        and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
-        and torch.backends.mkldnn.is_available()
-        and all(type(p) is nn.Parameter and p.is_cpu and p.dtype == torch.float32 for p in module.parameters())
+    return HAS_KERNELS and all(
+        type(p) is nn.Parameter and p.is_cpu and p.dtype == torch.float32 for p in module.parameters()
     )
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`F.linear` without gradients. In fp32 it goes through oneDNN, which on AMD CPUs is twice as fast as MKL."""
+    if HAS_KERNELS and x.is_cpu and x.dtype == torch.float32 and x.numel():
+        return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+    return nn.functional.linear(x, weight, bias)
 
 
 class PackedLinear(nn.Module):

@@ -13,7 +13,7 @@ from eagle.data.mixing import check_sources
 from eagle.data.store import Store, is_store
 from eagle.heads import Architecture, Checkpoint, derive_architecture
 from eagle.target.loading import canonical_name
-from eagle.training.optimiser import uses_deepspeed
+from eagle.training.optimiser import launcher_precision, uses_deepspeed
 from eagle.training.recipe import resolve_recipe
 
 
@@ -41,6 +41,8 @@ class Job:
         resolve_recipe(self.train, arch)
         if self.train.optimiser == "muon" and uses_deepspeed():
             raise ValueError("train.optimiser=muon needs whole matrices, which DeepSpeed splits; use adamw, or DDP")
+        if launcher_precision() not in ("no", "bf16"):
+            raise ValueError(f"the launcher's mixed precision {launcher_precision()} is not supported; use bf16 or no")
         if self.tracker.kind != "none" and not find_spec(self.tracker.kind):
             raise ValueError(f"tracker={self.tracker.kind} needs the {self.tracker.kind} package")
         if not self.store:

@@ -58,7 +58,7 @@ class Trainer:
         stream = epochs(self.loader.store.train.lengths, train.batch_tokens, self.settings["seed"])
         stream = islice(stream, progress.step * per_step, None)
         saved, skips = progress.seconds, 0
-        progress.evaluations = int(share_done(progress, train) * train.evaluations)
+        evaluated = int(share_done(progress, train) * train.evaluations)
         with progress_bar("Training", ranks.main) as report, _stop_requests() as requests:
             while not progress.finished:
                 record, stop = self._step(list(islice(stream, per_step)), requests)
@@ -67,8 +67,8 @@ class Trainer:
                     raise ValueError(f"{skips} steps in a row were not finite; try a lower train.learning_rate")
                 share = share_done(progress, train)
                 progress.finished = share >= 1 - 1e-9
-                if progress.finished or int(share * train.evaluations) > progress.evaluations:
-                    progress.evaluations = int(share * train.evaluations)
+                if progress.finished or int(share * train.evaluations) > evaluated:
+                    evaluated = int(share * train.evaluations)
                     record["heldout_acceptance_length"] = self._evaluate()
                 self._log(record)
                 report(1 if progress.finished else share, self._summary())

@@ -3,18 +3,19 @@
 from collections.abc import Iterator
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from eagle.attention import UnrollAttention
 from eagle.heads import Head
 from eagle.target import Target
+from eagle.target.packing import linear
 from eagle.training.batches import Packed
 from eagle.training.losses import FEATURE_LOSSES, TOKEN_LOSSES
 from eagle.training.recipe import Recipe
 
-# Logits held at once. A CPU wants them in its cache; a GPU wants few, large products.
-CHUNK_LOGITS = {"cpu": 2**22, "cuda": 2**24}
+# Logits made by one matrix product, and logits that the losses then work on at once, in a CPU's cache.
+CHUNK_LOGITS = {"cpu": 2**24, "cuda": 2**25}
+BLOCK_LOGITS = {"cpu": 2**19, "cuda": 2**25}
 
 
 def unroll(head: Head, batch: Packed, features: Tensor, steps: int, dense: bool = False) -> Tensor:
@@ -63,7 +64,8 @@ class Objective(nn.Module):
         """[steps, M]: whether the head's first choice at each step is the labelled token."""
         outputs, exists = self._predictions(batch, batch.features, steps)
         weight, bias = self._output_layer()
-        choices = [F.linear(outputs[:, rows].to(self.dtype), weight, bias).argmax(-1) for rows in self._chunks(outputs)]
+        chunks = self._chunks(outputs, CHUNK_LOGITS)
+        choices = [linear(outputs[:, rows].to(self.dtype), weight, bias).argmax(-1) for rows in chunks]
         return (self.head.target_ids()[torch.cat(choices, 1)] == batch.tokens[batch.labelled]) & exists
 
     def _predictions(self, batch: Packed, features: Tensor, steps: int) -> tuple[Tensor, Tensor]:
@@ -77,37 +79,43 @@ class Objective(nn.Module):
     def _token_loss(self, outputs: Tensor, final: Tensor, weights: Tensor) -> Tensor:
         """Chunk by chunk, each differentiated at once, so that no logits are kept for the backward pass."""
         weight, bias = self._output_layer()
-        trains = self.recipe.train_output
         value, grad = weights.new_zeros(()), torch.empty_like(outputs)
-        weight_grad = torch.zeros_like(weight, dtype=torch.float32) if trains else None
-        for rows in self._chunks(outputs):
-            teacher = self.target.finish_logits(F.linear(final[rows].to(self.dtype), *self._teacher)).softmax(-1)
+        weight_grad = torch.zeros_like(weight, dtype=torch.float32) if self.recipe.train_output else None
+        for rows in self._chunks(outputs, CHUNK_LOGITS):
             chunk = outputs[:, rows].detach().to(self.dtype).contiguous()
-            with torch.enable_grad():
-                logits = F.linear(chunk, weight, bias).requires_grad_()
-                finished = logits if self.head.arch.own_output else self.target.finish_logits(logits)
-                log_q = finished.log_softmax(-1, dtype=torch.float32)
-                losses = (
-                    w * TOKEN_LOSSES[n](log_q, teacher) for n, w in self.recipe.losses.items() if n in TOKEN_LOSSES
+            logits, teacher = linear(chunk, weight, bias), linear(final[rows].to(self.dtype), *self._teacher)
+            for block in self._chunks(chunk, BLOCK_LOGITS):  # each block of logits is replaced by its gradient
+                loss, logits[:, block] = self._differentiate(
+                    logits[:, block], teacher[block], weights[:, rows][:, block]
                 )
-                loss = (sum(losses) * weights[:, rows]).sum()
-                (grad_logits,) = torch.autograd.grad(loss, logits)
-            value += loss.detach()
-            grad[:, rows] = grad_logits @ weight
+                value += loss
+            grad[:, rows] = linear(logits, weight.T)
             if weight_grad is not None:
-                weight_grad += grad_logits.flatten(0, 1).T @ chunk.flatten(0, 1)
+                weight_grad += linear(chunk.flatten(0, 1).T, logits.flatten(0, 1).T).T
         # A term that is worth nothing and has these gradients hands them to autograd.
         carrier = (outputs * grad).sum(dtype=torch.float32)
         if weight_grad is not None:
             carrier = carrier + (self.head.lm_head.weight * weight_grad).sum()
         return value + (carrier - carrier.detach())
 
+    @torch.enable_grad()
+    def _differentiate(self, logits: Tensor, teacher: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+        """The weighted token losses of logits [steps, m, Vd] against the teacher's [m, Vd], and their gradient."""
+        logits = logits.detach().float().requires_grad_()
+        log_q = (logits if self.head.arch.own_output else self.target.finish_logits(logits)).log_softmax(-1)
+        p = self.target.finish_logits(teacher).softmax(-1)
+        terms = (
+            share * TOKEN_LOSSES[name](log_q, p) for name, share in self.recipe.losses.items() if name in TOKEN_LOSSES
+        )
+        loss = (sum(terms) * weights).sum()
+        return loss.detach(), torch.autograd.grad(loss, logits)[0]
+
     def _output_layer(self) -> tuple[Tensor, Tensor | None]:
         return (self.head.lm_head.weight.detach().to(self.dtype), None) if self.head.arch.own_output else self._teacher
 
-    def _chunks(self, outputs: Tensor) -> Iterator[slice]:
+    def _chunks(self, outputs: Tensor, most_logits: dict[str, int]) -> Iterator[slice]:
         steps, count, _ = outputs.shape
-        size = max(16, CHUNK_LOGITS[outputs.device.type] // (steps * self.head.arch.draft_vocab_size))
+        size = max(1, most_logits[outputs.device.type] // (steps * self.head.arch.draft_vocab_size))
         return (slice(start, start + size) for start in range(0, max(count, 1), size))
 
     def _noise(self, batch: Packed, seed: int) -> Tensor:

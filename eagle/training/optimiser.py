@@ -20,11 +20,16 @@ def uses_deepspeed() -> bool:
     return os.environ.get("ACCELERATE_USE_DEEPSPEED", "").lower() == "true"
 
 
+def launcher_precision() -> str:
+    return os.environ.get("ACCELERATE_MIXED_PRECISION", "no").lower()
+
+
 def start_accelerator(device: torch.device, tracker: TrackerConfig, folder: os.PathLike) -> Accelerator:
     on_cpu = device.type == "cpu"
     return Accelerator(
         cpu=on_cpu and not uses_deepspeed(),
         device_placement=False,
+        mixed_precision="no",  # the objective has its own, which keeps weights and losses fp32 under DeepSpeed too
         # On a CPU, DeepSpeed must be told the backend, or every rank silently trains as rank 0.
         kwargs_handlers=[InitProcessGroupKwargs(backend="gloo")] if on_cpu and uses_deepspeed() else [],
         log_with=None if tracker.kind == "none" else tracker.kind,
@@ -36,6 +41,8 @@ def compute_dtype(precision: str, device: torch.device) -> torch.dtype:
     """bf16 where the hardware has it. Emulated on a CPU, it is a hundred times slower than fp32."""
     if precision != "auto":
         return getattr(torch, precision)
+    if launcher_precision() == "bf16":
+        return torch.bfloat16
     if device.type == "cuda":
         native = torch.cuda.is_bf16_supported(including_emulation=False)
     else:

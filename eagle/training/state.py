@@ -23,7 +23,6 @@ class Progress:
     epochs: float = 0.0
     seconds: float = 0.0
     skipped: int = 0  # steps with a non-finite gradient
-    evaluations: int = 0
     loss: float | None = None  # a running average
     acceptance: float | None = None  # held-out, at the latest evaluation
     best: float | None = None  # the same for the head that is saved

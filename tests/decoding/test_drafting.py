@@ -12,7 +12,7 @@ from eagle import Engine
 from eagle.decoding import planner
 from eagle.decoding.batch import Batch
 from eagle.decoding.costs import Costs
-from eagle.decoding.shapes import EAGLE1_PATHS
+from eagle.decoding.shapes import EAGLE1_PATHS, StaticTree
 from eagle.heads import save_head
 from tests import paper, tiny
 
@@ -116,6 +116,20 @@ def test_auto_stops_running_a_useless_head(target, monkeypatch):
     rounds = auto_rounds(target, tiny.head(target))
     assert np.mean([r.drafted for r in rounds]) < 0.2
     assert np.mean(np.array(calls) > 0) > 0.9
+
+
+def test_a_head_that_has_rested_drafts_as_if_it_had_not(pair, monkeypatch):
+    engine, _ = pair
+    prompts, settings = [list(range(70)), [5, 6]], {"mode": "chain", "batch_size": 2, "max_new_tokens": 50}
+
+    def last_drafts():
+        updates = [update for update in engine.stream(prompts, **settings) if update.tree and update.tree.size > 1]
+        return {(u.index, u.generation.rounds[-1].context): u.tree.tokens[u.slot].tolist() for u in updates[-4:]}
+
+    expected = last_drafts()
+    monkeypatch.setattr(StaticTree, "resting", True)
+    monkeypatch.setattr(StaticTree, "begin", lambda self, rows: self.depth * (rows[0].room < 10))
+    assert last_drafts() == expected != {}
 
 
 def test_calibration_predicts_how_many_tokens_are_accepted(target, trained_head, monkeypatch):

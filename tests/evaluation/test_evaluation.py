@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from eagle import DecodeConfig, Engine, PromptsConfig, evaluate
+from eagle.data.store import Store
 from eagle.decoding import Generation, Round
 from eagle.decoding.sampling import Sampler
 from eagle.evaluation.metrics import acceptance_metrics, interval, loops
@@ -96,6 +97,14 @@ def test_a_divergence_is_reported_with_its_place_and_logit_margin(stock, target,
     best, second = stock(torch.tensor([plain.prompt_ids + plain.token_ids[:1]])).logits[0, -1].topk(2).values.tolist()
     assert (metrics["matches_plain"], metrics["first_divergence"]["position"]) == (False, 1)
     assert metrics["first_divergence"]["logit_margin"] == pytest.approx(best - second, abs=1e-4)
+
+
+def test_a_store_gives_its_held_out_prompts(target, trained, tmp_path):
+    evaluate(Engine(target, decode=DecodeConfig(max_new_tokens=2)), PromptsConfig(str(trained / "store")), tmp_path)
+    found = [json.loads(line)["prompt_ids"] for line in (tmp_path / "generations.jsonl").read_text().splitlines()]
+    split = Store(trained / "store").heldout
+    samples = [split.read(index, ()) for index in range(len(split))]
+    assert found == [sample.tokens[: tiny.answer_start(sample)] for sample in samples]
 
 
 def test_the_plain_pass_can_be_skipped(target, trained_head):

@@ -103,7 +103,8 @@ def test_token_losses_have_their_textbook_values():
     ids=str,
 )
 def test_the_chunked_loss_has_the_value_and_gradients_of_the_plain_one(target, monkeypatch, settings, loss):
-    monkeypatch.setitem(objective_module.CHUNK_LOGITS, "cpu", 1)
+    monkeypatch.setitem(objective_module.CHUNK_LOGITS, "cpu", 4000)
+    monkeypatch.setitem(objective_module.BLOCK_LOGITS, "cpu", 1600)
     head = tiny.head(target, **settings)
     chunked, batch = (
         objective(head, target, unroll=3, losses={loss: 2.0}),

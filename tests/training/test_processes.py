@@ -48,6 +48,41 @@ def test_two_ranks_end_with_the_weights_of_one_process(trained, tmp_path, launch
     assert bool(list((tmp_path / "two").rglob("zero_pp_rank_1*"))) == bool(launcher)
 
 
+POISONED = """
+import os
+from eagle.cli import main
+from eagle.training.objective import Objective
+
+forward, calls = Objective.forward, []
+
+def poisoned(self, batch, seed):
+    calls.append(self.dtype)
+    assert str(self.dtype) == "torch.bfloat16" and str(self.head.dtype) == "torch.float32"
+    loss = forward(self, batch, seed)
+    return loss + (self.head.fc.weight * 0).sum().sqrt() if len(calls) == 2 and os.environ["RANK"] == "1" else loss
+
+Objective.forward = poisoned
+main()
+"""
+
+
+def test_deepspeed_in_mixed_precision_drops_a_step_that_one_rank_spoils(trained, tmp_path):
+    (tmp_path / "poisoned.py").write_text(POISONED)
+    arguments = [
+        "train",
+        *QUICK,
+        f"data.path={trained / 'store'}",
+        "train.batch_tokens=1",
+        "train.max_steps=3",
+        "train.evaluations=1",
+    ]
+    run_ranks(
+        "--mixed_precision", "bf16", tmp_path / "poisoned.py", *arguments, f"out={tmp_path}", launcher="zero2.yaml"
+    )
+    assert [loss is None for loss in log(tmp_path, "loss")] == [False, True, False]
+    assert all(tensor.isfinite().all() for tensor in weights(tmp_path).values())
+
+
 def test_a_run_killed_outright_ends_with_the_weights_of_an_unbroken_one(trained, tmp_path):
     common = ["train", *TRAIN, f"data.path={trained / 'store'}", "train.max_steps=100", "train.save_minutes=0.001"]
     main([*common, f"out={tmp_path / 'whole'}"])
