@@ -3,6 +3,8 @@
 import logging
 import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from difflib import get_close_matches
 from pathlib import Path
@@ -29,6 +31,7 @@ Distil EAGLE speculative-decoding heads and decode faster with them.
 `drafthead COMMAND --help` lists a command's keys. With -m, values separated by commas are swept.
 """
 
+MISTAKES = (ValueError, OSError, HydraException, OmegaConfBaseException)
 PATHS = ("out", "checkpoint", "metrics", "data.path", "prompts.path", "target.name", "target.offload_folder")
 MAPPINGS = ("data.columns", "prompts.columns", "train.losses", "target.template_args", "target.max_memory")
 
@@ -43,20 +46,32 @@ def main(argv: list[str] | None = None) -> None:
         return
     if name not in COMMANDS:
         sys.exit(f"error: unknown command {name!r}; the commands are {', '.join(COMMANDS)}")
-    debugging = os.environ.get("HYDRA_FULL_ERROR")
-    os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises, instead of printing its own report
     sys.argv[1:] = [_as_meant(argument, sweep=bool({"-m", "--multirun"} & {*arguments})) for argument in arguments]
+    before = os.environ.get("HYDRA_FULL_ERROR", "0")
+    os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises, instead of printing its own report
+    mistakes = () if before == "1" else MISTAKES
+
+    def job(config: DictConfig) -> None:
+        # In a sweep, Hydra goes on to the other points and names the one that failed.
+        with _reported(name, () if HydraConfig.get().mode == RunMode.MULTIRUN else mistakes):
+            run(config)
+
     try:
-        hydra.main("pkg://eagle.configs", name, version_base="1.3")(run)()
+        with _reported(name, mistakes):
+            hydra.main("pkg://eagle.configs", name, version_base="1.3")(job)()
+    finally:
+        os.environ["HYDRA_FULL_ERROR"] = before
+
+
+@contextmanager
+def _reported(command: str, mistakes: tuple[type[Exception], ...]) -> Iterator[None]:
+    try:
+        yield
     except KeyboardInterrupt as stop:
         print(str(stop) or "Stopped.", file=sys.stderr)
         sys.exit(130)
-    except (ValueError, OSError, HydraException, OmegaConfBaseException) as error:
-        if debugging == "1":
-            raise
-        sys.exit(f"error: {_one_line(error, name)}")
-    finally:
-        os.environ["HYDRA_FULL_ERROR"] = debugging or "0"
+    except mistakes as error:
+        sys.exit(f"error: {_one_line(error, command)}")
 
 
 def _as_meant(argument: str, sweep: bool) -> str:

@@ -96,8 +96,26 @@ class Demo(Train, Eval):
     def run(self) -> None:
         if self.train.minutes and not (self.data.minutes or self.data.path or self.data.mix):
             self.data.minutes = self.train.minutes * DEMO_WRITING
+        from eagle.decoding import Engine
+        from eagle.evaluation.prompts import Prompts
+        from eagle.heads import Checkpoint
+        from eagle.target import read_config
+        from eagle.training.job import Job
+
+        prompts = Prompts.read(self.prompts)
+        job = Job(self.target, self.head, self.data, self.train, self.tracker, self.checkpoint, self.seed)
+        job.check(read_config(job.target))
+        self.announce()
+        result = self.distil()
+        if result.target:
+            engine = Engine(result.target, Checkpoint(result.head).load(result.target), self.decode)
+        else:
+            engine = Engine.from_pretrained(result.head, self.target, self.decode)
+        self.measure(engine, prompts)
+
+    def announce(self) -> None:
         if (Path(self.out) / "run.json").exists():
-            log.info("Reusing what is already in %s. Decoding alone takes about a minute.", self.out)
+            log.info("Reusing what is already in %s. Decoding takes about a minute.", self.out)
         elif self.train.minutes and self.data.minutes:
             log.info(
                 "This takes up to about %.0f minutes: %g for the target to write data, %g to train, the rest to "
@@ -106,17 +124,8 @@ class Demo(Train, Eval):
                 self.data.minutes,
                 self.train.minutes,
             )
-        from eagle.decoding import Engine
-        from eagle.evaluation.prompts import Prompts
-        from eagle.heads import Checkpoint
-
-        prompts = Prompts.read(self.prompts)
-        result = self.distil()
-        if result.target:
-            engine = Engine(result.target, Checkpoint(result.head).load(result.target), self.decode)
         else:
-            engine = Engine.from_pretrained(result.head, self.target, self.decode)
-        self.measure(engine, prompts)
+            log.info("How long this takes depends on your data and limits; each phase shows its time left.")
 
 
 @dataclass

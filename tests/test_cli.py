@@ -135,9 +135,16 @@ def test_a_mistake_gets_one_line_that_names_it_before_any_weights_are_read(
     assert not list(tmp_path.iterdir())
 
 
-def test_a_mistake_in_a_real_process_prints_that_line_alone():
-    process = start("eval", "decode.dept=3")
-    assert process.communicate()[0] == "error: drafthead eval has no key decode.dept; did you mean decode.depth?\n"
+@pytest.mark.parametrize(
+    ("argument", "line"),
+    [
+        ("decode.dept=3", "drafthead demo has no key decode.dept; did you mean decode.depth?"),
+        ("target.name=./nowhere", "target.name=./nowhere is not a model folder: it does not exist"),
+    ],
+)
+def test_a_mistake_in_a_real_process_prints_that_line_alone(argument, line):
+    process = start("demo", argument)
+    assert process.communicate()[0] == f"error: {line}\n"
     assert process.returncode == 1
 
 

@@ -103,7 +103,7 @@ def recognise(origin: str, row: Any, columns: Mapping[str, str], turns: int | No
         messages, plain = [{"role": "user", "content": found["text"]}], True
     else:
         names = ", ".join(map(str, row))
-        raise ValueError(f"no prompt in its columns ({names}); name the column, as in data.columns.prompt=NAME")
+        raise ValueError(f"its prompt is empty, or in a column ({names}) that data.columns.prompt=NAME must name")
     if not _is_messages(messages):
         raise ValueError("its messages are not a list of objects")
     tools = from_json(found.get("tools"))

@@ -31,13 +31,15 @@ def read_table(lines: Iterator[str], known: Collection[str]) -> Iterator[tuple[i
         names = [normal_key(column) for column in columns]
         if twice := [name for name in names if name in known and names.count(name) > 1]:
             raise ValueError(f"it has two columns named {twice[0]!r}")
+        needed = max((index + 1 for index, name in enumerate(names) if name in known), default=0)
         for number, cells in enumerate(table, start + 2):
-            if any(cell.strip() for cell in cells[len(columns) :]):
-                yield (
-                    number,
-                    ValueError(f"{len(cells)} cells under {len(columns)} columns; quote text with {separator!r}"),
-                )
-            elif any(cell.strip() for cell in cells) and cells != columns:
+            if not any(cell.strip() for cell in cells) or cells == columns:
+                continue
+            if len(cells) < needed:
+                yield number, ValueError(f"it has only {len(cells)} of {needed} cells")
+            elif any(cell.strip() for cell in cells[len(columns) :]):
+                yield number, ValueError(f"it has more cells than columns; quote text that has {separator!r}")
+            else:
                 yield number, dict(zip(columns, cells, strict=False))
     except csv.Error as error:
         raise ValueError(f"a quotation mark in row {number + 1} is unclosed or not doubled ({error})") from error

@@ -42,6 +42,8 @@ def export(
 
     config, tensors = layouts.write_config(arch, target_config.dtype), with_membership(tensors, arch)
     if format == "speculators":
+        if not arch.own_embedding:  # without one in the file, it silently runs on uninitialised memory
+            tensors["embed_tokens.weight"] = load_target(settings).embedding_table()
         config, tensors = formats.for_speculators(arch, config, tensors, name, target_config)
     else:
         convert = {"vllm": formats.for_vllm, "sglang": formats.for_sglang, "original": formats.for_original}[format]

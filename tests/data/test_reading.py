@@ -139,12 +139,22 @@ def test_each_rejected_row_is_reported_with_its_line_and_reason(tmp_path):
         "not valid JSON",
         "unknown role 'narrator'",
         "does not open with the user",
-        "no prompt in its columns (a)",
+        "in a column (a)",
     ]
     reasons += ["must be an object", "'image_url' is not text", "surrogates", "empty"]
     for number, (reason, (origin, found)) in enumerate(zip(reasons, rejects, strict=True), 3):
         assert origin == f"rows.jsonl line {number}"
         assert reason in found
+
+
+def test_a_table_row_with_too_few_or_too_many_cells_is_rejected(tmp_path):
+    (tmp_path / "rows.csv").write_text("question,answer,notes\na,b\nalone\nwell, then,b,c\n")
+    conversations, rejects = read(tmp_path / "rows.csv")
+    assert [conversation.origin for conversation in conversations] == ["rows.csv row 2"]
+    assert rejects == [
+        ("rows.csv row 3", "it has only 1 of 2 cells"),
+        ("rows.csv row 4", "it has more cells than columns; quote text that has ','"),
+    ]
 
 
 @pytest.mark.parametrize(

@@ -285,7 +285,8 @@ def test_each_engine_gets_the_conventions_that_it_reads(target, target_folder, t
     assert "layers.1.hidden_norm.weight" in tensors
     config, tensors = exported("sglang", {"kind": "eagle1"}, qkv_bias=True)
     assert (config["architectures"], tensors["fc.bias"].any()) == (["Qwen2ForCausalLMEagle"], False)
-    config, _ = exported("speculators", {})
+    config, tensors = exported("speculators", {})
+    assert torch.equal(tensors["embed_tokens.weight"], target.embedding.weight)
     assert (config["norm_before_residual"], config["transformer_layer_config"]["rope_theta"]) == (False, 10000)
     with pytest.raises(ValueError, match="is not empty"):
         export(tmp_path / "head", "vllm", tmp_path / "out", target_folder)
