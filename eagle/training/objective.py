@@ -11,6 +11,7 @@ from eagle.target import Target
 from eagle.target.packing import linear
 from eagle.training.batches import Packed
 from eagle.training.losses import FEATURE_LOSSES, TOKEN_LOSSES
+from eagle.training.products import speed_up_products
 from eagle.training.recipe import Recipe
 
 # Logits made by one matrix product, and logits that the losses then work on at once, in a CPU's cache.
@@ -40,6 +41,8 @@ class Objective(nn.Module):
             head.lm_head.requires_grad_(recipe.train_output)
         if head.arch.own_embedding:
             head.embed_tokens.requires_grad_(head.arch.narrow)
+        if dtype == torch.float32 and target.device.type == "cpu":
+            speed_up_products(head)
         weight, bias = target.output_weights()
         kept = head.target_ids() if head.arch.draft_vocab_size < len(weight) else slice(None)
         self._teacher = weight[kept].to(dtype), bias[kept].to(dtype) if bias.any() else None

@@ -1,3 +1,4 @@
+import copy
 import json
 from dataclasses import replace
 
@@ -16,6 +17,7 @@ from eagle.training.heldout import replay
 from eagle.training.losses import TOKEN_LOSSES
 from eagle.training.muon import orthogonalise
 from eagle.training.objective import Objective, unroll
+from eagle.training.products import speed_up_products
 from eagle.training.recipe import resolve_recipe
 from tests import paper, tiny
 
@@ -167,6 +169,15 @@ def test_one_store_serves_every_head_with_the_loss_that_online_features_give(tar
             objective(head, target)(Loader(s, target, head.arch.taps, 0).load(s.train, [2, 0, 3])) for s in stores
         )
         torch.testing.assert_close(offline, online, rtol=1e-5 if dtype == "float32" else 1e-4, atol=0)
+
+
+def test_the_faster_products_have_the_gradients_of_torchs_own():
+    torch.manual_seed(0)
+    stock, x = torch.nn.Linear(12, 7, bias=False), torch.randn(1, 5, 24)[..., ::2].requires_grad_()
+    fast = copy.deepcopy(stock)
+    speed_up_products(fast)
+    expected, found = (torch.autograd.grad(layer(x).mT.sin().sum(), [x, layer.weight]) for layer in (stock, fast))
+    torch.testing.assert_close(found, expected)
 
 
 def test_replay_skips_accepted_tokens_and_starts_each_answer_afresh():
