@@ -11,7 +11,8 @@ from eagle.heads import layouts
 from eagle.heads.architecture import Architecture
 
 FORMATS = ("vllm", "sglang", "speculators", "original")
-Config, Tensors = dict[str, Any], dict[str, Tensor]
+Config = dict[str, Any]
+Tensors = dict[str, Tensor]
 
 
 def obstacles(format: str, arch: Architecture, target_layers: int, scaled_embedding: bool) -> list[str]:

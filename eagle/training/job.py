@@ -30,8 +30,10 @@ class Job:
     def __post_init__(self) -> None:
         self.store = Store(str(self.data.path)) if is_store(self.data.path) else None
         self.start = Checkpoint(self.checkpoint) if self.checkpoint else None
-        for remembering in filter(None, (self.store, self.start)):
-            self.target = remembering.target_settings(self.target)
+        if self.store:
+            self.target = self.store.target_settings(self.target)
+        if self.start:
+            self.target = self.start.target_settings(self.target)
 
     def check(self, config: PreTrainedConfig) -> Architecture:
         """Refuse what cannot work, and return the head's architecture."""
