@@ -22,5 +22,5 @@ $(VENV)/.run: pyproject.toml constraints.txt
 	touch $@
 
 $(VENV)/.test: $(VENV)/.run
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev,deepspeed]"
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev,deepspeed,launchers]"
 	touch $@

@@ -11,6 +11,7 @@ defaults:
   - experiment: null
 
 # Writing data and training both run by the clock, so a slower machine gets a weaker head, not a longer wait.
+writing: 2.75
 data:
   max_new_tokens: 128
   batch_size: 64

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -32,7 +33,8 @@ Distil EAGLE speculative-decoding heads and decode faster with them.
 """
 
 MISTAKES = (ValueError, OSError, HydraException, OmegaConfBaseException)
-PATHS = ("out", "checkpoint", "metrics", "data.path", "prompts.path", "target.name", "target.offload_folder")
+PATHS = ("out", "checkpoint", "metrics", "runs", "data.path", "prompts.path", "target.name", "target.offload_folder")
+TEXTS = {"chat": ("prompt", "system"), "serve": ("api_key", "host", "model_name")}
 MAPPINGS = ("data.columns", "prompts.columns", "train.losses", "target.template_args", "target.max_memory")
 
 for _name, _command in COMMANDS.items():
@@ -46,7 +48,9 @@ def main(argv: list[str] | None = None) -> None:
         return
     if name not in COMMANDS:
         sys.exit(f"error: unknown command {name!r}; the commands are {', '.join(COMMANDS)}")
-    sys.argv[1:] = [_as_meant(argument, sweep=bool({"-m", "--multirun"} & {*arguments})) for argument in arguments]
+    arguments, texts = _take_texts(name, arguments)
+    sweep = name == "sweep" or bool({"-m", "--multirun"} & {*arguments})
+    sys.argv[1:] = [_as_meant(argument, sweep) for argument in arguments]
     before = os.environ.get("HYDRA_FULL_ERROR", "0")
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises, instead of printing its own report
     mistakes = () if before == "1" else MISTAKES
@@ -54,7 +58,7 @@ def main(argv: list[str] | None = None) -> None:
     def job(config: DictConfig) -> None:
         # In a sweep, Hydra goes on to the other points and names the one that failed.
         with _reported(name, () if HydraConfig.get().mode == RunMode.MULTIRUN else mistakes):
-            run(config)
+            run(config, texts)
 
     try:
         with _reported(name, mistakes):
@@ -74,6 +78,25 @@ def _reported(command: str, mistakes: tuple[type[Exception], ...]) -> Iterator[N
         sys.exit(f"error: {_one_line(error, command)}")
 
 
+def _take_texts(command: str, arguments: list[str]) -> tuple[list[str], dict[str, str]]:
+    """Free text never meets Hydra, which would parse it and expand any ${...}. For chat, bare words are the prompt."""
+    rest, texts, words = list[str](), dict[str, str](), list[str]()
+    for argument in arguments:
+        key, equals, value = argument.partition("=")
+        if equals and key in TEXTS.get(command, ()):
+            texts[key] = value
+        elif command == "chat" and not re.match(r"[+~]*[\w./@]+=|--?[a-z-]+(=|$)", argument) and not _is_flag(rest):
+            words.append(argument)
+        else:
+            rest.append(argument)
+    return rest, texts | ({"prompt": " ".join([*words, texts.get("prompt", "")]).strip()} if words else {})
+
+
+def _is_flag(arguments: list[str]) -> bool:
+    """Whether the last is one of Hydra's own that take a value."""
+    return bool(arguments) and re.fullmatch(r"--(cfg|package|config-\w+)|-(c|p|cp|cn|cd)", arguments[-1]) is not None
+
+
 def _as_meant(argument: str, sweep: bool) -> str:
     """Spares users two rules of Hydra's grammar: quoting a path, and + before a new key of a mapping."""
     key, _, value = argument.partition("=")
@@ -82,19 +105,19 @@ def _as_meant(argument: str, sweep: bool) -> str:
     return f"++{argument}" if key.startswith(MAPPINGS) else argument
 
 
-def run(config: DictConfig) -> None:
+def run(config: DictConfig, texts: dict[str, str]) -> None:
     job = HydraConfig.get()
     # Merged into a fresh schema, since Hydra lets + add any key, even a misspelt one.
     schema = OmegaConf.structured(COMMANDS[str(job.job.config_name)])
     command = cast(Command, OmegaConf.to_object(OmegaConf.merge(schema, OmegaConf.to_container(config, resolve=True))))
     out = Path(job.runtime.output_dir if job.mode == RunMode.MULTIRUN else command.out).expanduser()
     existing = next(path for path in (out, *out.absolute().parents) if path.exists())
-    if not (existing.is_dir() and os.access(existing, os.W_OK)):
+    if command.writes and not (existing.is_dir() and os.access(existing, os.W_OK)):
         raise ValueError(f"out={out} cannot be written: {existing} is not a writable folder")
     log = logging.getLogger("eagle")
     log.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)
     log.handlers, log.propagate = [_Handler()], False
-    replace(command, out=str(out)).run()
+    replace(command, **{"out": str(out), **texts}).run()  # type: ignore[arg-type]
 
 
 class _Handler(logging.StreamHandler):

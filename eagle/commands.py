@@ -1,24 +1,31 @@
 """The commands: each is its settings and a `run`. Imports wait inside `run`, so that --help is quick."""
 
 import logging
-from dataclasses import dataclass, field
+import os
+import select
+import signal
+import socket
+import sys
+import threading
+from dataclasses import asdict, dataclass, field, replace
+from functools import cache, partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from eagle.config import DataConfig, DecodeConfig, HeadConfig, PromptsConfig, TargetConfig, TrackerConfig, TrainConfig
 
 if TYPE_CHECKING:
     from eagle.decoding import Engine
     from eagle.evaluation.prompts import Prompts
-    from eagle.training.run import Result
+    from eagle.training.job import Job
 
 log = logging.getLogger(__name__)
-
-DEMO_WRITING = 2.75  # minutes of writing data to each of training: in so short a run, data is what a head lacks
 
 
 @dataclass
 class Command:
+    writes: ClassVar[bool] = True  # into `out`
+
     out: str = ""
     seed: int = 0
     target: TargetConfig = field(default_factory=TargetConfig)
@@ -42,15 +49,17 @@ class Train(Command):
     tracker: TrackerConfig = field(default_factory=TrackerConfig)
 
     def run(self) -> None:
-        result = self.distil()
+        from eagle.training.run import run_job
+
+        result = run_job(self.out, self.job())
         if result.progress.best:
             log.info("Held-out acceptance length %.2f with a chain of %d", result.progress.best, self.train.eval_depth)
         log.info("The head is in %s", result.head)
 
-    def distil(self) -> "Result":
-        from eagle.training.run import train
+    def job(self) -> "Job":
+        from eagle.training.job import Job
 
-        return train(self.out, self.target, self.head, self.data, self.train, self.tracker, self.checkpoint, self.seed)
+        return Job(self.target, self.head, self.data, self.train, self.tracker, self.checkpoint, self.seed)
 
 
 @dataclass
@@ -60,58 +69,79 @@ class Compare:
 
 
 @dataclass
-class Eval(Command):
+class Decoding(Command):
+    checkpoint: str | None = None
+    decode: DecodeConfig = field(default_factory=DecodeConfig)
+
+    def check_head(self, needed: bool) -> None:
+        if needed and not (self.checkpoint or self.decode.lookup or self.decode.mode == "plain"):
+            name = type(self).__name__.lower()
+            raise ValueError(f"{name} needs a head: give checkpoint=DIR, such as the head/ that demo or train leaves")
+
+    def engine(self) -> "Engine":
+        from eagle.decoding import Engine
+
+        return Engine.from_pretrained(self.checkpoint, self.target, self.decode)
+
+
+@dataclass
+class Eval(Decoding):
     """Decode prompts with and without a head. Leaves metrics.json and generations.jsonl."""
 
-    checkpoint: str | None = None
     prompts: PromptsConfig = field(default_factory=PromptsConfig)
-    decode: DecodeConfig = field(default_factory=DecodeConfig)
     compare: Compare = field(default_factory=Compare)
 
     def run(self) -> None:
-        if not (self.checkpoint or self.decode.lookup or self.decode.mode == "plain"):
-            raise ValueError("eval needs a head: give checkpoint=DIR, such as the head/ that demo or train leaves")
-        from eagle.decoding import Engine
+        self.check_head(True)
         from eagle.evaluation.prompts import Prompts
 
         prompts = Prompts.read(self.prompts)
-        self.measure(Engine.from_pretrained(self.checkpoint, self.target, self.decode), prompts)
+        self.measure(prompts, self.engine(), Path(self.checkpoint or self.out).expanduser(), Path(self.out))
 
-    def measure(self, engine: "Engine", prompts: "Prompts") -> None:
+    def measure(self, prompts: "Prompts", engine: "Engine", head: Path, out: Path) -> None:
         from eagle.evaluation.compare import evaluate
         from eagle.evaluation.table import show
         from eagle.ranks import Ranks
 
-        out = self.out if Ranks().main else None
-        metrics = evaluate(engine, prompts, out, self.seed, self.compare.plain, self.compare.transformers)
-        if out:
+        run = next((folder for folder in (head, head.parent) if (folder / "train_log.jsonl").exists()), None)
+        notes = {"config": self.settings(), "training": run and os.path.relpath(run.resolve(), out.resolve())}
+        main, compare = Ranks().main, self.compare
+        metrics = evaluate(
+            engine, prompts, out if main else None, self.seed, compare.plain, compare.transformers, notes
+        )
+        if main:
             show(metrics)
-            log.info("The figures are in %s", Path(out) / "metrics.json")
+            log.info("The figures are in %s", out / "metrics.json")
+
+    def settings(self) -> dict[str, Any]:
+        """Those that can change a result."""
+        return {key: value for key, value in asdict(self).items() if key not in ("out", "tracker", "evaluate")}
 
 
 @dataclass
 class Demo(Train, Eval):
     """The whole job on a small model: write data, train a head, decode with it."""
 
-    def run(self) -> None:
+    writing: float = 1.0  # minutes of writing data to each of training, unless data.minutes is set
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
         if self.train.minutes and not (self.data.minutes or self.data.path or self.data.mix):
-            self.data.minutes = self.train.minutes * DEMO_WRITING
+            self.data = replace(self.data, minutes=self.train.minutes * self.writing)
+
+    def run(self) -> None:
         from eagle.decoding import Engine
         from eagle.evaluation.prompts import Prompts
         from eagle.heads import Checkpoint
-        from eagle.target import read_config
-        from eagle.training.job import Job
+        from eagle.target import load_target, read_config
+        from eagle.training.run import run_job
 
-        prompts = Prompts.read(self.prompts)
-        job = Job(self.target, self.head, self.data, self.train, self.tracker, self.checkpoint, self.seed)
-        job.check(read_config(job.target))
+        prompts, job = Prompts.read(self.prompts), self.job()
+        job.check(read_config(job.target))  # a mistake should be the only line
         self.announce()
-        result = self.distil()
-        if result.target:
-            engine = Engine(result.target, Checkpoint(result.head).load(result.target), self.decode)
-        else:
-            engine = Engine.from_pretrained(result.head, self.target, self.decode)
-        self.measure(engine, prompts)
+        target = cache(partial(load_target, job.target))
+        head = run_job(self.out, job, target).head
+        self.measure(prompts, Engine(target(), Checkpoint(head).load(target()), self.decode), head, Path(self.out))
 
     def announce(self) -> None:
         if (Path(self.out) / "run.json").exists():
@@ -126,6 +156,120 @@ class Demo(Train, Eval):
             )
         else:
             log.info("How long this takes depends on your data and limits; each phase shows its time left.")
+
+
+@dataclass
+class Sweep(Train, Eval):
+    """Train and evaluate each point of experiment=NAME or of key=a,b,c. They share data, and a rerun continues."""
+
+    evaluate: bool = True  # false: only train, as under a parallel launcher, which would spoil the timings
+
+    def run(self) -> None:
+        from eagle.evaluation.prompts import Prompts
+        from eagle.studies.sweep import run_point
+
+        prompts = Prompts.read(self.prompts)
+        measure = partial(self.measure, prompts) if self.evaluate else None
+        run_point(Path(self.out), self.job(), prompts, self.decode, self.settings(), measure)
+
+
+@dataclass
+class Report(Command):
+    """Tables and plots from every run under runs=DIR."""
+
+    runs: str = "runs"
+    x: str | None = None  # the setting or result along the plots; None: the swept number
+
+    def run(self) -> None:
+        from eagle.studies.report import report
+
+        log.info("The report is in %s", report(self.runs, self.out, self.x)[0])
+
+
+@dataclass
+class Costs(Decoding):
+    """Time a round of a head, even an untrained one, and say what acceptance length would pay."""
+
+    writes: ClassVar[bool] = False
+
+    head: HeadConfig = field(default_factory=HeadConfig)
+    context: int = 256
+
+    def run(self) -> None:
+        from eagle.decoding import Engine
+        from eagle.evaluation.cost_model import time_rounds
+        from eagle.evaluation.table import show_timing
+        from eagle.heads import derive_architecture, new_head
+        from eagle.target import load_target, read_config
+
+        if self.checkpoint:
+            engine = self.engine()
+        else:
+            arch, target = derive_architecture(self.head, read_config(self.target)), load_target(self.target)
+            engine = Engine(target, new_head(arch, target), self.decode)
+        show_timing(time_rounds(engine, self.context), engine)
+
+
+@dataclass
+class Chat(Decoding):
+    """Talk to the target, with accepted draft tokens in colour. Or answer one prompt, given or piped."""
+
+    writes: ClassVar[bool] = False
+
+    prompt: str | None = None
+    system: str | None = None
+
+    def run(self) -> None:
+        self.check_head(not self.target.name)
+        from eagle.serving.chat import Conversation
+
+        conversation = Conversation(self.engine(), self.system, self.seed)
+        # Beside a prompt, a pipe that nobody has written to is only what this process inherited.
+        piped = not sys.stdin.isatty() and (self.prompt is None or select.select([sys.stdin], [], [], 0)[0])
+        if self.prompt is None and not piped:
+            conversation.loop()
+        else:
+            text = sys.stdin.buffer.read().decode("utf-8-sig") if piped else ""
+            conversation.say("\n\n".join(filter(None, (self.prompt, text.strip()))))
+
+
+@dataclass
+class Serve(Decoding):
+    """An OpenAI-compatible HTTP API, with a page that races plain and speculative decoding."""
+
+    writes: ClassVar[bool] = False
+
+    host: str = "127.0.0.1"
+    port: int = 8000  # 0: any free one
+    queue: int = 64  # prompts that may wait for a place in the batch
+    api_key: str | None = None  # None: DRAFTHEAD_API_KEY, if that is set
+    model_name: str | None = None  # None: the target's
+
+    def run(self) -> None:
+        self.check_head(not self.target.name)
+        key = os.environ.get("DRAFTHEAD_API_KEY") if self.api_key is None else self.api_key
+        for broken, message in (
+            (key is not None and not key.strip(), "the API key is empty; leave it out to serve without one"),
+            (not 0 <= self.port < 2**16, f"port={self.port} must be from 0 to 65535"),
+            (not self.host, "host is empty; 0.0.0.0 listens everywhere"),
+            (self.queue < 0, f"queue={self.queue} must be at least 0"),
+            (self.target.tensor_parallel > 1, "serve runs in one process; spread the target with target.device_map"),
+        ):
+            if broken:
+                raise ValueError(message)
+        six, stop = ":" in self.host, threading.Event()
+        with socket.create_server(
+            (self.host, self.port), family=socket.AF_INET6 if six else socket.AF_INET
+        ) as listener:
+            from eagle.serving.server import serve
+
+            engine = self.engine()
+            engine.generate([0], max_new_tokens=4)  # so that no request waits for `auto` to time the machine
+            if not key and self.host not in ("127.0.0.1", "::1", "localhost"):
+                log.warning("Anyone who can reach this machine can use the server; DRAFTHEAD_API_KEY guards it")
+            signal.signal(signal.SIGTERM, lambda *_: stop.set())
+            log.info("Serving on http://%s:%d", f"[{self.host}]" if six else self.host, listener.getsockname()[1])
+            serve(engine, listener, self.queue, key and key.strip(), self.model_name, stop)
 
 
 @dataclass
@@ -186,6 +330,11 @@ COMMANDS: dict[str, type[Command]] = {
     "demo": Demo,
     "train": Train,
     "eval": Eval,
+    "chat": Chat,
+    "serve": Serve,
+    "sweep": Sweep,
+    "report": Report,
+    "costs": Costs,
     "capture": Capture,
     "preview": Preview,
     "export": Export,

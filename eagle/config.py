@@ -40,8 +40,9 @@ class TargetConfig(Section):
     device: str = "auto"
     dtype: str = "auto"  # float32 on a CPU, the model's own on a GPU
     kernel: str = "auto"
-    pack: bool = True  # fused, pre-packed weights on a CPU
-    compile: bool | None = None  # None: with packed weights, where there is a C++ compiler
+    pack: bool = True  # fused linear layers, with pre-packed weights on a CPU
+    compile: bool | None = None  # None: wherever the model and the machine allow
+    graphs: bool | None = None  # each round as a CUDA graph; None: wherever the model allows
     device_map: Any = None  # as transformers takes it: "auto", or module names to devices
     max_memory: dict[Any, Any] = field(default_factory=dict)
     offload_folder: str | None = None
@@ -51,7 +52,7 @@ class TargetConfig(Section):
 
     def __post_init__(self) -> None:
         self._one_of("dtype", "auto", "float32", "bfloat16", "float16")
-        self._one_of("kernel", "auto", "flash_attn", "torch_flash", "sdpa", "dense")
+        self._one_of("kernel", "auto", "native", "flash_attn", "torch_flash", "sdpa", "dense")
         self._at_least(1, "tensor_parallel")
         self._check("device_map", self.tensor_parallel == 1 or not self.device_map, "unset with tensor_parallel")
 
@@ -157,10 +158,12 @@ class TrainConfig(Section):
     weight_decay: float = 0.1
     clip: float = 1.0
     unroll: int | None = None  # None: the head kind's recipe, as for losses and noise
+    unroll_start: int | None = None  # the unroll grows from this over the run; None: it stays
     step_weights: list[float] | None = None  # of each unroll step; None: 0.8 ** step
     losses: dict[str, float] = field(default_factory=dict)
     noise: float | None = None
     train_output: bool | None = None  # None: only a narrow head trains its output layer
+    random_output: bool = False  # a new EAGLE-3 head's output layer starts from noise, not from the target's
     prime: bool = True  # a new EAGLE-3 head starts with attention that reads and copies tokens
     precision: str = "auto"
     gradient_checkpointing: bool = False
@@ -170,6 +173,7 @@ class TrainConfig(Section):
 
     def __post_init__(self) -> None:
         self._at_least(1, "max_steps", "batch_tokens", "accumulation", "unroll", "eval_depth", "evaluations")
+        self._at_least(1, "unroll_start")
         self._positive("minutes", "epochs", "learning_rate", "clip")
         self._at_least(0, "weight_decay", "noise", "save_minutes")
         self._check("warmup", 0 <= self.warmup < 1, "a share from 0 to 1")

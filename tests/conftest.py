@@ -31,7 +31,7 @@ def trained(target_folder, tmp_path_factory):
     settings = TrainConfig(
         max_steps=120, batch_tokens=512, precision="float32", optimiser="muon", losses={"greedy_ce": 1}, evaluations=2
     )
-    train(out, TargetConfig(target_folder, device="cpu", compile=False), data=data, train=settings)
+    train(out, TargetConfig(target_folder, device="cpu"), data=data, train=settings)
     return out
 
 

@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
-QUICK = ["target.device=cpu", "target.compile=false"]
+QUICK = ["target.device=cpu"]
 
 
 def environment(**extra):
@@ -32,6 +32,14 @@ def run(*arguments, **extra):
     output = process.communicate(timeout=300)[0]
     assert process.returncode == 0, output
     return output
+
+
+def run_program(path, *arguments, **extra):
+    """What a program of the repository prints."""
+    command = [sys.executable, ROOT / path, *map(str, arguments)]
+    done = subprocess.run(command, env=environment(**extra), capture_output=True, timeout=300)
+    assert done.returncode == 0, done.stdout.decode() + done.stderr.decode()
+    return done.stdout.decode()
 
 
 def run_ranks(*arguments, launcher=None):

@@ -162,8 +162,8 @@ def test_every_config_file_and_recipe_composes_into_valid_settings():
     assert len(choices) > 15
     with initialize_config_module("eagle.configs", version_base="1.3"):
         for choice in choices:
-            config = compose("demo", [choice, "out=x", f"hydra.searchpath=[file://{ROOT / 'train'}]"])
-            assert isinstance(OmegaConf.to_object(config), COMMANDS["demo"])
+            config = compose("sweep", [choice, "out=x", f"hydra.searchpath=[file://{ROOT / 'train'}]"])
+            assert isinstance(OmegaConf.to_object(config), COMMANDS["sweep"])
 
 
 def test_the_library_needs_neither_hydra_nor_datasets_and_the_command_line_starts_without_torch():
@@ -186,7 +186,7 @@ def test_the_wheel_holds_every_file_of_the_library_and_the_configs(tmp_path):
         path.relative_to(ROOT)
         for name in ("eagle", "configs")
         for path in (ROOT / name).rglob("*.*")
-        if path.suffix != ".pyc"
+        if "__pycache__" not in path.parts
     ]
     assert found == {str(path) if path.parts[0] == "eagle" else f"eagle/{path}" for path in files}
 

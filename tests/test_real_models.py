@@ -21,18 +21,18 @@ def two_threads():
 
 
 @pytest.mark.parametrize(
-    ("name", "compiled", "text"),
+    ("name", "text"),
     [
-        (DEFAULT_TARGET, None, "What is the capital of France?"),
-        ("openai-community/gpt2", False, "The capital of France is"),
+        (DEFAULT_TARGET, "What is the capital of France?"),
+        ("openai-community/gpt2", "The capital of France is"),
     ],
 )
 def test_greedy_output_equals_transformers_with_a_trained_a_random_and_an_always_wrong_head(
-    name, compiled, text, tmp_path, monkeypatch
+    name, text, tmp_path, monkeypatch
 ):
     (tmp_path / "prompts.txt").write_text(f"{text}\nName three colours.\n")
     data = DataConfig(path=str(tmp_path / "prompts.txt"), online=False, max_new_tokens=NEW)
-    settings = TargetConfig(name, device="cpu", compile=compiled)
+    settings = TargetConfig(name, device="cpu")
     result = train(
         tmp_path / "run", settings, HeadConfig(draft_vocab_size=512), data, TrainConfig(max_steps=40, evaluations=1)
     )
@@ -44,8 +44,7 @@ def test_greedy_output_equals_transformers_with_a_trained_a_random_and_an_always
     expected = [tiny.greedy(stock, prompt, NEW) for prompt in prompts]
 
     def decode(engine, **settings):
-        with torch.compiler.set_stance("fail_on_recompile"):
-            found = engine.generate(prompts, max_new_tokens=NEW, **settings)
+        found = engine.generate(prompts, max_new_tokens=NEW, **settings)
         assert [generation.token_ids for generation in found] == expected
         return found
 

@@ -1,6 +1,7 @@
 """Tiny random models of the real transformers classes, and independent references to test against."""
 
 import copy
+import functools
 import random
 
 import torch
@@ -61,7 +62,7 @@ def model(family="llama", seed=0, **changes):
 
 def target(stock, template=CHATML, **settings):
     """A target made from a copy, so that `stock` stays a reference."""
-    settings = TargetConfig(**{"pack": False, "compile": False, "device": "cpu"} | settings)
+    settings = TargetConfig(**{"pack": False, "device": "cpu"} | settings)
     return Target(copy.deepcopy(stock), tokenizer(template), settings)
 
 
@@ -112,3 +113,19 @@ def packed(target, head, texts, answer_starts=None):
         for text, start in zip(texts, answer_starts or [0] * len(texts), strict=True)
     ]
     return pack(samples, head.arch.taps, target)
+
+
+@functools.cache
+def reciter(answer):
+    """A model that answers "hello" with this text, and the text."""
+    stock, coder = model(num_hidden_layers=1, initializer_range=0.02), tokenizer()
+    messages = [{"role": "user", "content": "hello"}, {"role": "assistant", "content": answer}]
+    tokens, optimiser = (
+        torch.tensor([coder.apply_chat_template(messages)["input_ids"]]),
+        torch.optim.Adam(stock.parameters(), 1e-2),
+    )
+    for _ in range(120):
+        stock(tokens, labels=tokens).loss.backward()
+        optimiser.step()
+        optimiser.zero_grad()
+    return stock, answer

@@ -7,7 +7,7 @@ was given, so one module serves prefill, tree verification, drafting and trainin
 from eagle.attention.cache import KVCache
 from eagle.attention.cached import CachedAttention
 from eagle.attention.kernels import KERNELS, choose_kernel, describe_kernel
-from eagle.attention.layout import Attend, LayerSpec, causal
+from eagle.attention.layout import Attend, LayerSpec, Slots, causal, upload
 from eagle.attention.unroll import UnrollAttention
 
 __all__ = [
@@ -16,8 +16,10 @@ __all__ = [
     "CachedAttention",
     "KVCache",
     "LayerSpec",
+    "Slots",
     "UnrollAttention",
     "causal",
     "choose_kernel",
     "describe_kernel",
+    "upload",
 ]

@@ -28,7 +28,7 @@ def flash_attn_prefix(
         query,
         keys.transpose(1, 2),
         values.transpose(1, 2),
-        cache_seqlens=layout.lengths.int(),
+        cache_seqlens=layout.once(("int32",), layout.lengths.int),
         softmax_scale=spec.scale,
         softcap=spec.softcap or 0.0,
         return_softmax_lse=True,
@@ -53,20 +53,25 @@ def cuda_prefix(query: Tensor, keys: Tensor, values: Tensor, layout: Layout, spe
     """This kernel reads sequences laid end to end. Each (row, key head) of the cache is one."""
     rows, size, _, width = query.shape
     capacity = keys.shape[2]
-    starts = torch.arange(rows * spec.kv_heads + 1, dtype=torch.int32, device=query.device)
+
+    def sequences() -> tuple[Tensor, Tensor, Tensor]:
+        starts = torch.arange(rows * spec.kv_heads + 1, dtype=torch.int32, device=query.device)
+        return starts * size, starts * capacity, layout.lengths.int().repeat_interleave(spec.kv_heads)
+
+    query_starts, key_starts, used = layout.once(("sequences", spec.kv_heads), sequences)
     output, total, *_ = aten._flash_attention_forward(
         query.unflatten(2, (spec.kv_heads, -1)).transpose(1, 2).flatten(0, 2).contiguous(),
         keys.view(-1, 1, width),
         values.view(-1, 1, width),
-        starts * size,
-        starts * capacity,
+        query_starts,
+        key_starts,
         size,
         capacity,
         0.0,
         False,
         False,
         scale=spec.scale,
-        seqused_k=layout.lengths.int().repeat_interleave(spec.kv_heads),
+        seqused_k=used,
     )
     output = output.view(rows, spec.kv_heads, size, -1).transpose(1, 2).reshape(query.shape)
     return output, total.view(-1, rows, spec.kv_heads, size).permute(1, 3, 2, 0).flatten(2)

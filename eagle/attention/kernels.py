@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from eagle import native
 from eagle.attention import flash
 from eagle.attention.layout import LayerSpec, Layout
 
@@ -61,17 +62,31 @@ def split(
     spec: LayerSpec,
 ) -> Tensor:
     """Flash kernels take no tree mask, so the prefix goes through one and the small block is done densely."""
+    if layout.visible.shape[-1] == 1 and spec.sinks is None:  # a lone token is just the end of its prefix
+        longer = layout.once(
+            ("longer",), lambda: Layout(layout.lengths + 1, layout.visible, layout.shortest + 1, layout.longest + 1)
+        )
+        return prefix_kernel(query, keys, values, longer, spec)[0].contiguous()
     block = layout.block[:, None, :, None].expand(-1, spec.kv_heads, -1, spec.head_dim)
     output, total = dense_attention(query, keys.gather(2, block), values.gather(2, block), layout.visible, spec)
     if layout.longest:  # with no keys at all the CPU kernel kills the process
         prefix, prefix_total = prefix_kernel(query, keys, values, layout, spec)
         # The kernels disagree on the log-sum-exp of an empty row: +inf in one, very negative in another.
-        share = torch.sigmoid(prefix_total - total).masked_fill(layout.lengths[:, None, None] == 0, 0)
+        empty = layout.once(("empty",), lambda: layout.lengths[:, None, None] == 0)
+        share = torch.sigmoid(prefix_total - total).masked_fill(empty, 0)
         output = output.lerp(prefix.float(), share[..., None])
     return output.to(query.dtype).contiguous()
 
 
+def on_numba(query: Tensor, keys: Tensor, values: Tensor, layout: Layout, spec: LayerSpec) -> Tensor:
+    """Our own flash kernel for CPUs, which takes the tree mask and each row's length."""
+    from eagle.native.layers import attend
+
+    return attend(query, keys, values, layout, spec)
+
+
 KERNELS: dict[str, Kernel] = {
+    "native": on_numba,
     "dense": dense,
     "sdpa": sdpa,
     "torch_flash": partial(split, flash.torch_prefix),
@@ -81,6 +96,10 @@ KERNELS: dict[str, Kernel] = {
 
 def kernel_for_layer(kernel: str, spec: LayerSpec) -> str:
     """The kernel that a layer runs on: the chosen one, unless the layer needs what that one lacks."""
+    if kernel == "native":
+        if spec.device.type == "cpu" and spec.head_dim in native.HEAD_DIMS:
+            return kernel
+        kernel = "sdpa"
     if spec.softcap and kernel != "flash_attn":
         return "dense"
     if spec.window is not None and kernel != "dense":
@@ -98,13 +117,14 @@ def choose_kernel(name: str, device: torch.device, dtype: torch.dtype) -> str:
     gpu_flash = flash.runs_on_gpu(device, dtype)
     available = {
         "flash_attn": gpu_flash and find_spec("flash_attn") is not None,
+        "native": native.AVAILABLE and device.type == "cpu" and dtype == torch.float32,
         "torch_flash": gpu_flash or device.type == "cpu",
         "sdpa": True,
         "dense": True,
     }
     usable = [kernel for kernel, runs in available.items() if runs]
     if name == "auto":
-        return usable[0] if gpu_flash else "sdpa"
+        return usable[0] if gpu_flash or available["native"] else "sdpa"
     if name not in usable:
         raise ValueError(f"target.kernel={name} cannot run on {device} in {dtype}; choose from {usable}")
     return name

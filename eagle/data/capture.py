@@ -34,6 +34,11 @@ def data_settings(data: DataConfig) -> dict[str, Any]:
     return {key: value for key, value in settings.items() if key not in ("max_gib", "max_rejects", "streaming")}
 
 
+def is_online(data: DataConfig) -> bool:
+    """Whether training computes features as it goes, and stores only tokens."""
+    return bool(sources(data)) if data.online is None else data.online
+
+
 def capture(
     target: Target,
     data: DataConfig,

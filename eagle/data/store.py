@@ -60,7 +60,7 @@ def shard_notes(path: Path) -> dict[str, Any]:
 class Split:
     """Samples by number. Only their lengths are held in memory."""
 
-    def __init__(self, paths: Sequence[Path]) -> None:
+    def __init__(self, paths: Sequence[Path], limit: int | None = None) -> None:
         self.paths = paths
         places = [np.zeros((0, 4), np.int64)]
         for number, path in enumerate(paths):
@@ -68,7 +68,7 @@ class Split:
                 lengths = shard.get_tensor("lengths").numpy().astype(np.int64)
             rows = np.arange(len(lengths))
             places.append(np.stack([np.full_like(rows, number), rows, lengths.cumsum() - lengths, lengths], 1))
-        self._places = np.concatenate(places)
+        self._places = np.concatenate(places)[:limit]
         self.lengths = self._places[:, 3]
 
     def __len__(self) -> int:
@@ -87,16 +87,20 @@ class Split:
     def token_counts(self, vocab_size: int) -> Tensor:
         """[V]: how often each token is supervised."""
         counts = torch.zeros(vocab_size, dtype=torch.long)
-        for path in self.paths:
+        for number, path in enumerate(self.paths):
             with open_shard(path) as shard:
-                counts += shard.get_tensor("tokens")[shard.get_tensor("mask")].bincount(minlength=vocab_size)
+                used = slice(self.lengths[self._places[:, 0] == number].sum())
+                counts += shard.get_tensor("tokens")[used][shard.get_tensor("mask")[used]].bincount(
+                    minlength=vocab_size
+                )
         return counts
 
 
 class Store:
     """A finished store. One with no taps holds tokens only, and its features are computed as needed."""
 
-    def __init__(self, folder: str | Path) -> None:
+    def __init__(self, folder: str | Path, limit: int | None = None) -> None:
+        """`limit` keeps only the first so many training samples."""
         self.folder = Path(folder).expanduser()
         self.manifest = read_json(self.folder / MANIFEST)
         check_version(self.manifest.get("format_version"), VERSION, self.folder)
@@ -104,7 +108,7 @@ class Store:
             raise ValueError(f"the capture in {self.folder} is unfinished; run its command again to finish it")
         self.taps: list[int] = self.manifest["settings"]["taps"]
         self.dtype: torch.dtype = getattr(torch, self.manifest["settings"]["data"]["dtype"])
-        self.train = Split([shard_path(self.folder, name) for name in self.manifest["shards"]])
+        self.train = Split([shard_path(self.folder, name) for name in self.manifest["shards"]], limit)
         self.heldout = Split([shard_path(self.folder, HELDOUT)])
 
     def target_settings(self, settings: TargetConfig) -> TargetConfig:

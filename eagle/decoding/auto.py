@@ -95,8 +95,12 @@ class AutoTree(Shape):
     ) -> None:
         self.costs, self.calibration, self.pace = costs, calibration, pace
         self.depth, self.branches, self.nodes = depth, branches, nodes
-        self._most_branches, self.resting = branches, pace.resting
+        self._most_branches = branches
         self._sizes = np.arange(1, nodes + 1)
+
+    @property
+    def resting(self) -> bool:  # type: ignore[override]
+        return self.pace.resting
 
     def begin(self, rows: Sequence[Row]) -> int:
         self._rows, self._context = len(rows), max(len(row.tokens) for row in rows)
@@ -110,8 +114,7 @@ class AutoTree(Shape):
         self._price = max(rate, 1 / self._verify[0])
         self._bins: list[np.ndarray] = []
         self._candidates: Tree | None = None
-        self.resting = not self.pace.drafts(rate * self._verify[0])
-        return 0 if self.resting else self.depth
+        return self.depth if self.pace.drafts(rate * self._verify[0]) else 0
 
     def weigh(self, level: int, probabilities: Tensor) -> Tensor:
         bins = self.calibration.bins(probabilities.cpu().numpy())

@@ -9,7 +9,8 @@ import torch
 
 from eagle.attention import CachedAttention, KVCache, causal
 from eagle.decoding.drafter import Drafter
-from eagle.heads import Head
+from eagle.decoding.sampling import argmax
+from eagle.decoding.tuned import TunedHead
 from eagle.ranks import Ranks
 from eagle.target import Target
 
@@ -24,7 +25,7 @@ class Costs:
     """
 
     @torch.inference_mode()
-    def __init__(self, target: Target, head: Head | None, batch_size: int) -> None:
+    def __init__(self, target: Target, head: TunedHead | None, batch_size: int) -> None:
         self._target = target
         cache = KVCache(target.specs)
 
@@ -35,7 +36,7 @@ class Costs:
                 cache.reserve(rows, 0)
                 cache.lengths = [context] * cache.rows
                 attention = CachedAttention(cache, target.kernel, causal(rows, size, target.device))
-                target.logits(target.forward(tokens, attention)[0]).argmax(-1)
+                argmax(target.logits(target.forward(tokens, attention)[0]))
 
             return run
 
@@ -85,8 +86,8 @@ class Costs:
     def _attention(self, rows: int, sizes: np.ndarray, context: int) -> np.ndarray:
         return rows * context * (self.per_read + self.per_node * sizes)
 
-    def _level(self, head: Head) -> Callable[[int, bool], None]:
-        target, drafter = self._target, Drafter(head, self._target)
+    def _level(self, head: TunedHead) -> Callable[[int, bool], None]:
+        target, drafter = self._target, Drafter(head)
         width = len(head.arch.taps) * head.arch.target_hidden_size
         features = torch.ones(1, 32, width, dtype=target.dtype, device=target.device)
         tokens, state = torch.zeros(1, 32, dtype=torch.long, device=target.device), head.fuse(features)

@@ -1,6 +1,7 @@
 """The Python interface to decoding."""
 
 import logging
+import weakref
 from collections.abc import Iterator, Sequence
 from dataclasses import fields, replace
 from pathlib import Path
@@ -8,12 +9,14 @@ from typing import Any
 
 from eagle.config import DecodeConfig, TargetConfig
 from eagle.decoding.batch import Batch
-from eagle.decoding.drafter import tune_head
+from eagle.decoding.drafter import Drafter
 from eagle.decoding.planner import Planner
 from eagle.decoding.prefixes import Prefixes
+from eagle.decoding.rounds import Workspace
 from eagle.decoding.sampling import derive_seed
 from eagle.decoding.scheduler import Scheduler
 from eagle.decoding.sequence import Generation, Row, Update
+from eagle.decoding.tuned import TunedHead
 from eagle.heads import Checkpoint, Head
 from eagle.target import Target, load_target, read_config
 from eagle.target.chat import Message
@@ -34,9 +37,12 @@ class Engine:
     def __init__(self, target: Target, head: Head | None = None, decode: DecodeConfig | None = None) -> None:
         target.tune()
         self.target, self.settings = target, decode or DecodeConfig()
-        self.head = tune_head(head, target) if head else None
+        self._tuned = TunedHead(head, target) if head else None
+        self.head = self._tuned.module if self._tuned else None
         self.seconds: dict[str, float] = {}  # of the latest call: prefill, draft, verify and commit
-        self._planner = Planner(target, self.head)
+        self.rounds = 0  # of the latest call, each over the whole batch
+        self._planner = Planner(target, self._tuned)
+        self._idle: dict[tuple, Workspace] = {}
         self._warned = False
 
     @classmethod
@@ -83,7 +89,7 @@ class Engine:
         """
         decode = _override(self.settings, settings)
         scheduler = self.scheduler(decode, capture, prefixes)
-        self.seconds = scheduler.batch.seconds
+        self.seconds = scheduler.batch.clock.seconds
         single = _is_single(prompts)
         listed: Sequence[Any] = [prompts] if single else prompts
         if not isinstance(seed, int) and len(seed) != len(listed):
@@ -101,6 +107,7 @@ class Engine:
             for update in scheduler.step():
                 self._check_length(update.generation, scheduler.batch)
                 yield update
+        self.rounds = scheduler.batch.rounds
 
     def encode(self, prompt: Prompt) -> list[int]:
         if isinstance(prompt, str):
@@ -110,24 +117,34 @@ class Engine:
             return parts
         if not all(isinstance(part, dict) and "role" in part for part in parts):
             raise ValueError("a prompt is a string, a list of messages with role and content, or a list of token ids")
+        return self.encode_text(self.target.chat.render([read_message(part) for part in parts], prompt=True), True)
+
+    def encode_text(self, text: str, rendered: bool = False) -> list[int]:
+        """Text that is continued as it stands. Unless the chat template has `rendered` it, it gets a start token."""
         chat, limit = self.target.chat, self.target.max_positions
-        text = chat.render([read_message(part) for part in parts], prompt=True)
         if len(text) > LONGEST_TOKEN * limit:
             raise ValueError(f"the prompt has {len(text)} characters, far past the target's context of {limit} tokens")
-        return chat.encode(text)
+        return chat.encode(text) if rendered else chat.tokenizer.encode(text, verbose=False)
 
     def scheduler(
         self, decode: DecodeConfig, capture: Sequence[int] = (), prefixes: Prefixes | None = None
     ) -> Scheduler:
         """An empty continuous batch, for callers that add prompts while others run."""
-        return Scheduler(Batch(self.target, self.head, self._planner.shape(decode), decode, capture, prefixes))
+        shape = self._planner.shape(decode)
+        head = self._tuned if shape.depth else None
+        kind = (head is not None, decode.window)
+        workspace = self._idle.pop(kind, None) or Workspace(self.target, Drafter(head, decode.window) if head else None)
+        batch = Batch(workspace, shape, decode, capture, prefixes)
+        if workspace.graphs:  # capturing them again would take longer than most answers
+            weakref.finalize(batch, self._idle.__setitem__, kind, workspace)
+        return Scheduler(batch)
 
     def fixed_depth(self) -> int:
         """How many levels each draft has; 0 where that is chosen round by round."""
         return 0 if self.settings.mode == "auto" else self._planner.shape(self.settings).depth
 
     def _check_length(self, generation: Generation, batch: Batch) -> None:
-        trained = batch.drafter and not batch.settings.window and batch.drafter.head.trained_length
+        trained = batch.drafter and not batch.settings.window and batch.drafter.head.module.trained_length
         if trained and not self._warned and len(generation.prompt_ids) + len(generation.token_ids) > trained:
             self._warned = True
             log.warning(

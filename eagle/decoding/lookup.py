@@ -5,10 +5,7 @@ from itertools import accumulate
 from operator import mul
 from weakref import WeakKeyDictionary
 
-import torch
-
 from eagle.decoding.sequence import Row, Update
-from eagle.decoding.tree import Tree
 
 SHORTEST = 3  # tokens in a match
 LONGEST = 16  # longer matches are trusted no further
@@ -44,18 +41,18 @@ class Lookup:
         self._tries = [4.0] * (LONGEST + 1)
         self._hits = [4.0 * length / (length + 3) for length in range(LONGEST + 1)]
 
-    def graft(self, tree: Tree, rows: Sequence[Row], most: int) -> Tree:
+    def propose(self, rows: Sequence[Row], most: int, static: bool = False) -> tuple[list, list] | None:
+        """The tokens and scores for `Tree.graft`, if any row has a match. A `static` branch is padded to `most`."""
         self._proposed = [self._propose(row, min(most, row.room - 1)) for row in rows]
         size = max(len(branch) for _, branch in self._proposed)
         if not size:
-            return tree
+            return None
+        size = most if static else size
         branches = [branch + [-1] * (size - len(branch)) for _, branch in self._proposed]
-        scores = [list(accumulate((self._chance(n + i) for i in range(size)), mul)) for n, _ in self._proposed]
-        device = tree.tokens.device
-        return tree.graft(torch.tensor(branches, device=device), torch.tensor(scores, device=device))
+        return branches, [list(accumulate((self._chance(n + i) for i in range(size)), mul)) for n, _ in self._proposed]
 
     def learn(self, updates: Sequence[Update]) -> None:
-        for (matched, branch), update in zip(self._proposed, updates, strict=True):
+        for (matched, branch), update in zip(self._proposed, updates, strict=False):
             for length, (proposed, written) in enumerate(zip(branch, update.token_ids, strict=False), matched):
                 self._tries[min(length, LONGEST)] += 1
                 if proposed != written:

@@ -3,8 +3,9 @@
 from eagle.config import DecodeConfig
 from eagle.decoding.auto import AutoTree, Calibration, Pace
 from eagle.decoding.costs import Costs
+from eagle.decoding.ladder import Ladder, Record
 from eagle.decoding.shapes import EAGLE1_PATHS, DynamicTree, Shape, StaticTree
-from eagle.heads import Head
+from eagle.decoding.tuned import TunedHead
 from eagle.target import Target
 
 DEFAULT_DEPTH = {"chain": 3, "static_tree": 64, "dynamic_tree": 6, "auto": 8}
@@ -14,11 +15,12 @@ DEFAULT_BRANCHES = 10
 class Planner:
     """Keeps what `auto` has measured and learnt from one call to the next."""
 
-    def __init__(self, target: Target, head: Head | None) -> None:
+    def __init__(self, target: Target, head: TunedHead | None) -> None:
         self.target, self.head = target, head
         self._costs: dict[int, Costs] = {}
         self._paces: dict[tuple[int, bool], Pace] = {}
         self._calibration = Calibration()
+        self._record = Record()
 
     def shape(self, decode: DecodeConfig) -> Shape:
         if decode.mode == "plain" or (decode.mode == "auto" and not (self.head or decode.lookup)):
@@ -41,7 +43,9 @@ class Planner:
             raise ValueError(f"decode.paths asks for {shape.branches} children of a head that knows {choices} tokens")
         return shape
 
-    def _auto(self, decode: DecodeConfig, depth: int, branches: int) -> AutoTree:
+    def _auto(self, decode: DecodeConfig, depth: int, branches: int) -> Shape:
+        if self.target.speed.graphs:
+            return Ladder(self._record, depth, branches, decode.nodes) if depth else Shape()
         if decode.batch_size not in self._costs:
             self._costs[decode.batch_size] = Costs(self.target, self.head, decode.batch_size)
         pace = self._paces.setdefault((decode.batch_size, decode.temperature > 0), Pace())

@@ -48,6 +48,7 @@ class Update:
     sources: list[str]  # who proposed each token: "head", "lookup" or "target"
     text: str
     generation: Generation  # everything so far; complete once it has a finish_reason
+    pieces: list[str] = field(default_factory=list)  # the part of `text` that each token completed
     tree: Tree | None = None  # the trees that were verified, of which this prompt's is number `slot`
     slot: int = 0
 
@@ -74,7 +75,7 @@ class Row:
         self.generation = Generation(list(prompt))
         self.unread: list[Tensor] = []  # features [n, width] that the head has not been fed yet
         self.captured: list[Tensor] = []
-        self._end_tokens = target.end_tokens
+        self.end_tokens = target.end_tokens
         self._text = TextStream(target.chat, prompt, settings.stop)
 
     @property
@@ -83,19 +84,19 @@ class Row:
 
     def emit(self, tokens: list[int], sources: list[int], drafted: int | None = None) -> Update:
         """Take tokens up to the first that ends the row. `drafted` is None for the token after prefill."""
-        generation, context, text = self.generation, len(self.tokens), ""
+        generation, context, pieces = self.generation, len(self.tokens), list[str]()
         for token in tokens:
             self.tokens.append(token)
-            text += self._text.add(token)
-            if token in self._end_tokens or self._text.stopped or not self.room:
-                text += self._text.flush()
-                ended = "end" if token in self._end_tokens else "length"
+            pieces.append(self._text.add(token))
+            if token in self.end_tokens or self._text.stopped or not self.room:
+                pieces[-1] += self._text.flush()
+                ended = "end" if token in self.end_tokens else "length"
                 generation.finish_reason = "stop" if self._text.stopped else ended
                 break
-        tokens = self.tokens[context:]
+        tokens, text = self.tokens[context:], "".join(pieces)
         sources = [*sources[: len(tokens) - 1], TARGET]
         generation.token_ids += tokens
         generation.text += text
         if drafted is not None:
             generation.rounds.append(Round(context, drafted, sources.count(HEAD), sources.count(LOOKUP)))
-        return Update(self.index, tokens, [SOURCE_NAMES[source] for source in sources], text, generation)
+        return Update(self.index, tokens, [SOURCE_NAMES[source] for source in sources], text, generation, pieces)

@@ -1,6 +1,6 @@
 """Shapes of draft: which of the head's candidates are expanded, and which are verified."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 import torch
 from torch import Tensor
@@ -21,7 +21,12 @@ class Shape:
 
     depth = 0
     branches = 1
+    scratch = 1  # no pass of the head or the target has more nodes
     resting = False  # the head is not expected to draft soon, so it need not read prompts yet
+
+    def signature(self) -> Hashable:
+        """Equal for rounds that do the same operations, and so can share a CUDA graph."""
+        return type(self), self.depth, self.branches, self.scratch
 
     def begin(self, rows: Sequence[Row]) -> int:
         """How many levels to draft at most in this round."""
@@ -53,6 +58,7 @@ class StaticTree(Shape):
     def __init__(self, paths: Sequence[Sequence[int]], device: torch.device) -> None:
         nodes = sorted(map(tuple, paths))
         self.depth, self.branches = max(map(len, nodes)), max(map(max, nodes)) + 1
+        self.scratch, self._nodes = len(nodes) + 1, tuple(nodes)
         parents = {node[:-1] for node in nodes}
         frontier: list[tuple[int, ...]] = [()]
         kept, size = [0], 1
@@ -64,6 +70,9 @@ class StaticTree(Shape):
             frontier = [node for node in place if node in parents]
             self._frontiers.append(torch.tensor([[place[node] for node in frontier]], device=device))
             self._kept[level] = torch.tensor([kept], device=device)
+
+    def signature(self) -> Hashable:
+        return self._nodes
 
     def expand(self, level: int, tree: Tree, scores: Tensor) -> Tensor:
         return self._frontiers[level].expand(len(scores), -1)
@@ -78,6 +87,10 @@ class DynamicTree(Shape):
 
     def __init__(self, depth: int, branches: int, nodes: int) -> None:
         self.depth, self.branches, self.nodes = depth, branches, nodes
+        self.scratch = max(nodes, depth * branches)
+
+    def signature(self) -> Hashable:
+        return self.depth, self.branches, self.nodes
 
     def expand(self, level: int, tree: Tree, scores: Tensor) -> Tensor:
         return scores.topk(self.branches).indices

@@ -5,6 +5,7 @@ from functools import cached_property
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import register_dataclass
 
 TARGET, HEAD, LOOKUP = range(3)  # who proposed a token
 PADDING = -1  # the source of a node that only fills a row up
@@ -34,7 +35,7 @@ class Tree:
     def visible(self) -> Tensor:
         """[B, S, S]: whether node j is node i or one of its ancestors."""
         rows, size = self.tokens.shape
-        visible = torch.eye(size, dtype=torch.bool, device=self.tokens.device).repeat(rows, 1, 1)
+        visible = torch.eye(size, dtype=torch.bool, device=self.tokens.device).expand(rows, -1, -1)
         ancestors = self.parents
         for _ in range(self.height.bit_length()):  # each step doubles the reach
             visible = visible | visible.gather(1, ancestors[..., None].expand_as(visible))
@@ -70,6 +71,8 @@ class Tree:
         the text is the target's own, greedy or sampled. Returns the path [B, height + 1] from the root, and
         how many of its nodes [B] count.
         """
+        if self.size == 1:
+            return self.parents, self.depths[:, 0] + 1
         depth, leaf = (self.follow(choices.gather(1, self.parents)) * self.depths).max(1)
         on_path = self.visible[torch.arange(len(leaf), device=leaf.device), leaf]
         return on_path.byte().argsort(dim=1, descending=True, stable=True)[:, : self.height + 1], depth + 1
@@ -106,3 +109,6 @@ class Tree:
         pairs = zip(self._fields(), (tokens, parents, depths, scores, sources), strict=True)
         tokens, parents, depths, scores, sources = (torch.cat(pair, 1) for pair in pairs)
         return Tree(tokens, parents, depths, scores, sources, height)
+
+
+register_dataclass(Tree)  # so that a CUDA graph can return one

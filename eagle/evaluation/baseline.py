@@ -5,14 +5,15 @@ from transformers import GenerationConfig
 
 from eagle.config import DecodeConfig
 from eagle.target import Target
-from eagle.target.loading import load_model
+from eagle.target.loading import load_model, read_config
 
 
 class StockGenerate:
     """A second, untouched copy of the target, with this run's settings and none of its own."""
 
     def __init__(self, target: Target, decode: DecodeConfig) -> None:
-        self.target, self.decode, self.model = target, decode, load_model(target.settings.filled(target.name, {}))
+        settings = target.settings.filled(target.name, {})
+        self.target, self.decode, self.model = target, decode, load_model(settings, read_config(settings))
         self._pad = min(target.end_tokens, default=0)
         sampling = {key: getattr(decode, key) for key in ("temperature", "top_k", "top_p", "min_p")}
         self.model.generation_config = GenerationConfig(

@@ -14,11 +14,13 @@ from eagle.console import progress
 from eagle.data.answers import answer
 from eagle.decoding import Engine, Generation
 from eagle.decoding.prefixes import common_length
-from eagle.evaluation.hardware import hardware
-from eagle.evaluation.metrics import acceptance_length, acceptance_metrics, interval
+from eagle.evaluation.cost_model import time_rounds
+from eagle.evaluation.metrics import acceptance_length, acceptance_metrics, interval, ratio_interval
 from eagle.evaluation.prompts import Prompts
+from eagle.evaluation.provenance import commit, hardware
 from eagle.evaluation.race import Race, Turn
 from eagle.files import write_json, write_lines
+from eagle.heads.build import describe_head
 from eagle.target import Target
 
 
@@ -29,8 +31,9 @@ def evaluate(
     seed: int = 0,
     plain: bool = True,
     transformers: bool = False,
+    notes: dict[str, Any] | None = None,
 ) -> dict[str, Any]:
-    """Returns the metrics, and leaves them in `out` with the generations. docs/evaluation.md defines each."""
+    """Returns the metrics with `notes`, and leaves them in `out` with the generations. See docs/evaluation.md."""
     prompts = prompts if isinstance(prompts, Prompts) else Prompts.read(prompts or PromptsConfig())
     conversations, race = prompts.conversations, Race(engine, plain, transformers)
     race.warm_up()
@@ -56,6 +59,7 @@ def evaluate(
     divergences = [line["divergence"] | {"origin": line["origin"]} for line in lines if line["divergence"]]
     same = all(turn.written["head"] == turn.written.get("transformers") for turn in turns)
     metrics = acceptance_metrics([turn.generation for turn in turns], engine.fixed_depth()) | _speeds(turns)
+    metrics |= _costs(engine, race, metrics)
     metrics |= {
         "seconds": dict(race.phases),
         "matches_plain": not divergences if plain else None,
@@ -66,12 +70,14 @@ def evaluate(
         "skipped": [f"{origin}: {reason}" for origin, reason in failed],
         **engine.target.describe(),
         "hardware": hardware(engine.target.device),
-        "head": engine.head and {"kind": engine.head.arch.kind, "hidden_size": engine.head.arch.hidden_size},
+        "head": engine.head and describe_head(engine.head.arch),
         "decode": asdict(engine.settings),
         "prompts": asdict(prompts.settings),
         "template": {"text": engine.target.chat.tokenizer.chat_template, "args": engine.target.chat.template_args},
         "seed": seed,
         "versions": {name: version(name) for name in ("torch", "transformers")},
+        "commit": commit(),
+        **(notes or {}),
     }
     if out is not None:
         write_lines(Path(out) / "generations.jsonl", lines)
@@ -105,6 +111,29 @@ def _speeds(turns: Sequence[Turn]) -> dict[str, Any]:
         "speedup": head and plain and head / plain,
         "transformers_tokens_per_second": stock,
         "speedup_over_transformers": head and stock and head / stock,
+    }
+
+
+def _costs(engine: Engine, race: Race, metrics: dict[str, Any]) -> dict[str, Any]:
+    """What a round took; and, for a draft of one shape, the cost model's view from a timing of its own."""
+    turns, timing, predicted, bounds = list(race.turns.values()), None, None, None
+    contexts = [round_.context for turn in turns for round_ in turn.generation.rounds]
+    if metrics["speedup"] and engine.settings.batch_size == 1:  # in a batch, an answer has no time of its own
+        rates = [{name: s / len(turn.written[name]) for name, s in turn.seconds.items()} for turn in turns]
+        sizes = [len(turn.generation.token_ids) for turn in turns]
+        bounds = ratio_interval([(n * rate["plain"], n * rate["head"]) for n, rate in zip(sizes, rates, strict=True)])
+    room = engine.target.max_positions - 2 * (engine.fixed_depth() + 2)
+    if metrics["speedup"] and contexts and engine.fixed_depth() and room > 0 and not engine.settings.lookup:
+        # Rounds at the end of a run have fewer rows than the batch could hold.
+        rows = max(1, round(len(contexts) / race.steps))
+        timing = time_rounds(engine, min(sum(contexts) // len(contexts), room), rows)
+        prefill = race.phases["prefill"] / sum(turn.seconds["plain"] for turn in turns)
+        predicted = timing.speedup(metrics["acceptance_length"], min(prefill, 1))
+    return {
+        "speedup_interval": bounds,
+        "draft_ms": 1000 * race.phases["draft"] / race.steps if race.steps and "graph" not in race.phases else None,
+        "timing": timing and asdict(timing),
+        "predicted_speedup": predicted,
     }
 
 

@@ -18,14 +18,18 @@ def acceptance_length(rounds: Sequence[Round]) -> float:
     return 1 + sum(round_.accepted for round_ in rounds) / max(len(rounds), 1)
 
 
-def interval(generations: Sequence[Generation]) -> list[float] | None:
-    """A 95% bootstrap interval for the acceptance length. Answers are resampled whole: their rounds are alike."""
-    counts = np.array([(sum(r.accepted for r in g.rounds), len(g.rounds)) for g in generations if g.rounds])
-    if len(counts) < 2:
+def ratio_interval(pairs: Sequence[tuple[float, float]]) -> list[float] | None:
+    """A 95% bootstrap interval for the ratio of two sums, resampling their pairs of terms."""
+    if len(pairs) < 2:
         return None
-    random = np.random.default_rng(0)
-    totals = np.array([counts[random.integers(len(counts), size=len(counts))].sum(0) for _ in range(2000)])
-    return np.percentile(1 + totals[:, 0] / totals[:, 1], [2.5, 97.5]).tolist()
+    random, terms = np.random.default_rng(0), np.array(pairs)
+    totals = np.array([terms[random.integers(len(terms), size=len(terms))].sum(0) for _ in range(2000)])
+    return np.percentile(totals[:, 0] / totals[:, 1], [2.5, 97.5]).tolist()
+
+
+def interval(generations: Sequence[Generation]) -> list[float] | None:
+    """That of the acceptance length. Answers are resampled whole, since their rounds are alike."""
+    return ratio_interval([(sum(1 + r.accepted for r in g.rounds), len(g.rounds)) for g in generations if g.rounds])
 
 
 def per_depth(rounds: Sequence[Round], depth: int) -> tuple[list[float], list[float]]:

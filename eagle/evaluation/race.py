@@ -22,6 +22,7 @@ class Race:
     def __init__(self, engine: Engine, plain: bool, transformers: bool) -> None:
         self.engine, self.turns = engine, dict[int, Turn]()
         self.phases: Counter[str] = Counter()
+        self.steps = 0  # rounds of the whole batch
         self.others: dict[str, Callable[[list[list[int]], list[int], int], list[list[int]]]] = {}
         if plain:
             self.others["plain"] = lambda prompts, seeds, most: [
@@ -50,6 +51,7 @@ class Race:
         generations = self.engine.generate(prompts, seed=seeds)
         seconds = time.perf_counter() - start
         self.phases.update(self.engine.seconds)
+        self.steps += self.engine.rounds
         good = [index for index, generation in enumerate(generations) if not generation.error]
         turns = [Turn(generations[index]) for index in good]
         _record(turns, "head", [turn.generation.token_ids for turn in turns], seconds)

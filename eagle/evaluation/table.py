@@ -7,6 +7,11 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from eagle.decoding import Engine
+from eagle.evaluation.cost_model import Timing
+from eagle.evaluation.provenance import hardware
+from eagle.heads.build import describe_head
+
 
 def show(metrics: dict[str, Any]) -> None:
     console = Console(markup=False, highlight=False, emoji=False)
@@ -32,6 +37,23 @@ def show(metrics: dict[str, Any]) -> None:
         console.print(table)
 
 
+def show_timing(timing: Timing, engine: Engine) -> None:
+    table, depth = Table(box=box.SIMPLE, show_header=False), engine.fixed_depth()
+    if engine.head:
+        table.add_row(
+            "Head", "{kind}, width {hidden_size}, {parameters:,} parameters".format(**describe_head(engine.head.arch))
+        )
+    table.add_row("Draft", f"{engine.settings.mode} of depth {depth}, batch {engine.settings.batch_size}")
+    table.add_row("Plain step", f"{timing.plain_step_ms:.2f} ms, with {timing.context} tokens in each row")
+    table.add_row("Round", f"{timing.round_ms:.2f} ms")
+    table.add_row("Pays above", f"an acceptance length of {timing.break_even:.2f}")
+    for length in (1.5, 2, 2.5, 3, 4, 5, 6):
+        if length <= depth + 1:
+            table.add_row(f"Speed-up at {length:g}", f"{timing.speedup(length):.2f}x")
+    table.add_row("Hardware", hardware(engine.target.device))
+    Console(markup=False, highlight=False, emoji=False).print(table)
+
+
 def _summary(m: dict[str, Any]) -> Iterator[tuple[str, str]]:
     decode, seconds = m["decode"], m["seconds"]
     yield "Acceptance length", _length(m)
@@ -41,7 +63,8 @@ def _summary(m: dict[str, Any]) -> Iterator[tuple[str, str]]:
     yield "Tokens/s with the head", f"{m['tokens_per_second']:.1f}"
     if m["speedup"]:
         yield "Tokens/s without it", f"{m['plain_tokens_per_second']:.1f}"
-        yield "Speed-up", f"{m['speedup']:.2f}x"
+        predicted = m["predicted_speedup"] and f" (the cost model predicts {m['predicted_speedup']:.2f}x)"
+        yield "Speed-up", f"{m['speedup']:.2f}x{predicted or ''}"
     if m["speedup_over_transformers"]:
         same = {True: ", same output", False: ", OTHER OUTPUT", None: ""}[m["matches_transformers"]]
         rate, ratio = m["transformers_tokens_per_second"], m["speedup_over_transformers"]

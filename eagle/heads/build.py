@@ -1,5 +1,7 @@
 """Making a head, and giving a new one its start from the target's weights."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -16,7 +18,7 @@ def build_head(arch: Architecture) -> Head:
 
 
 @torch.no_grad()
-def new_head(arch: Architecture, target: Target, counts: Tensor | None = None) -> Head:
+def new_head(arch: Architecture, target: Target, counts: Tensor | None = None, random_output: bool = False) -> Head:
     """An fp32 head ready to train. `counts` [V] says how often each token is supervised."""
     head = build_head(arch).to(target.device)
     head.attach(target)
@@ -29,7 +31,7 @@ def new_head(arch: Architecture, target: Target, counts: Tensor | None = None) -
     if arch.own_embedding:
         table = target.embedding_table().float()
         head.embed_tokens.weight.copy_(table @ _principal_axes(table, arch.hidden_size))
-    if isinstance(head, Eagle3):
+    if isinstance(head, Eagle3) and not random_output:
         rows = target.output_weights()[0][kept].float()
         head.lm_head.weight.copy_(rows @ _principal_axes(rows, arch.hidden_size) if arch.narrow else rows)
         # The first logits then have a spread of about 1, whatever the scale of the target's rows.
@@ -41,3 +43,10 @@ def new_head(arch: Architecture, target: Target, counts: Tensor | None = None) -
 def _principal_axes(rows: Tensor, count: int) -> Tensor:
     """[width, count]: the directions that keep the most of what tells the rows apart."""
     return torch.linalg.eigh(rows.T.cov()).eigenvectors[:, -count:]
+
+
+def describe_head(arch: Architecture) -> dict[str, Any]:
+    """For reports. An embedding is only looked up, so it is not among the parameters."""
+    with torch.device("meta"):
+        sizes = [weight.numel() for name, weight in build_head(arch).named_parameters() if "embed_tokens" not in name]
+    return {"kind": arch.kind, "hidden_size": arch.hidden_size, "parameters": sum(sizes)}

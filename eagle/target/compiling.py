@@ -1,7 +1,7 @@
-"""Compiles the arithmetic between a layer's matrix products: norms, rotations, activations, residuals.
+"""`torch.compile` on each layer, which fuses the arithmetic between its matrix products.
 
-Packed products and attention stay outside the compiled code, as operators that it calls blindly. One
-graph then serves every layer, batch size, tree and cache, and nothing recompiles while decoding.
+Attention and packed products stay outside the compiled code, as operators that it calls blindly. One graph
+then serves every layer, batch size, tree and cache, and nothing recompiles while decoding.
 """
 
 import os
@@ -21,13 +21,13 @@ from eagle.attention import Attend
 _library = torch.library.Library("drafthead", "DEF")
 _library.define("linear(Tensor x, Tensor handle, int width) -> Tensor")
 _library.define("attend(Tensor query, Tensor key, Tensor value, Tensor handle) -> Tensor")
-_library.impl("linear", lambda x, handle, width: handle.function(x), "CompositeExplicitAutograd")
+_library.impl("linear", lambda x, handle, width: handle.function(x).contiguous(), "CompositeExplicitAutograd")
 _library.impl("attend", lambda q, k, v, handle: handle.function(q, k, v), "CompositeExplicitAutograd")
 torch.library.register_fake("drafthead::linear", lambda x, handle, width: x.new_empty(*x.shape[:-1], width))
 torch.library.register_fake("drafthead::attend", lambda q, k, v, handle: q.new_empty(q.shape))
 
 
-def make_handle(function: Callable[..., Tensor]) -> Tensor:
+def _make_handle(function: Callable[..., Tensor]) -> Tensor:
     """An empty tensor that carries a function into a graph, whose inputs can only be tensors."""
     handle = torch.empty(0)
     vars(handle)["function"] = function
@@ -38,7 +38,7 @@ class OpaqueAttention:
     """An `Attend` that compiled code can call."""
 
     def __init__(self, attend: Attend) -> None:
-        self.attend, self.handle = attend, make_handle(attend)
+        self.attend, self.handle = attend, _make_handle(attend)
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         if torch.compiler.is_compiling():
@@ -46,15 +46,13 @@ class OpaqueAttention:
         return self.attend(query, key, value)
 
 
-def wanted(setting: bool | None, layers: nn.Module, packed: bool) -> bool:
-    """Resolve `target.compile`. Unpacked matrices are experts, whose routing does not fit in one graph."""
+def _opaque_linear(handle: Tensor, width: int, x: Tensor) -> Tensor:
+    return torch.ops.drafthead.linear(x, handle, width)
+
+
+def has_compiler() -> bool:
     headers = Path(sysconfig.get_path("include"), "Python.h").exists()
-    compiler = headers and shutil.which(os.environ.get("CXX", "g++")) is not None
-    if setting and not compiler:
-        raise ValueError("target.compile=true needs Python's headers and a C++ compiler: g++, or CXX")
-    if setting is None:
-        return packed and compiler and all(weight.dim() < 2 for weight in layers.parameters())
-    return setting
+    return headers and shutil.which(os.environ.get("CXX", "g++")) is not None
 
 
 def _call(forward: Callable, *args: Any, **kwargs: Any) -> Any:
@@ -71,6 +69,7 @@ def _can_change(guard: Any) -> bool:
     return guard.guard_type == "SHAPE_ENV" or (not guard.is_global and isinstance(guard.value, int | float | str))
 
 
+@torch.inference_mode()
 def compile_modules(modules: Iterable[nn.Module], run: Callable[[int], object]) -> None:
     """Compile each module's `forward` in place. `run(size)` makes a pass over that many tokens."""
     # torch keeps graphs per code object and stops at eight, so each model gets a code object of its own.
@@ -79,6 +78,9 @@ def compile_modules(modules: Iterable[nn.Module], run: Callable[[int], object]) 
     options["guard_filter_fn"] = lambda guards: [_can_change(guard) for guard in guards]
     compiled = torch.compile(call, fullgraph=True, options=options)
     for module in modules:
+        for packed in module.modules():
+            if hasattr(packed, "panels"):
+                packed.forward = partial(_opaque_linear, _make_handle(packed.forward), packed.out_features)
         module.forward = partial(compiled, module.forward)
     run(1)  # one token is a graph of its own; the second size makes the general one
     run(7)

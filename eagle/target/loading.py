@@ -42,9 +42,8 @@ def read_config(settings: TargetConfig) -> PreTrainedConfig:
     return config
 
 
-def load_model(settings: TargetConfig) -> PreTrainedModel:
+def load_model(settings: TargetConfig, config: PreTrainedConfig) -> PreTrainedModel:
     """The stock model, placed by transformers' own means."""
-    config = read_config(settings)
     distributed = _tensor_parallel(settings.tensor_parallel, config.get_text_config())
     device = _device(settings.device)
     if getattr(config, "quantization_config", None):
@@ -72,8 +71,8 @@ def load_chat(settings: TargetConfig) -> Chat:
 
 
 def load_target(settings: TargetConfig) -> Target:
-    stored_dtype = read_config(settings).dtype
-    target = Target(load_model(settings), _tokenizer(settings), settings, canonical_name(settings))
+    stored_dtype = (config := read_config(settings)).dtype
+    target = Target(load_model(settings, config), _tokenizer(settings), settings, canonical_name(settings))
     target.stored_dtype = stored_dtype
     return target
 

@@ -1,6 +1,9 @@
 """The target: a stock transformers model that takes its attention from the caller."""
 
-from collections.abc import Sequence
+import logging
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -8,11 +11,15 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from eagle.attention import CachedAttention, KVCache, causal, choose_kernel, describe_kernel
+from eagle.attention import Attend, CachedAttention, KVCache, causal, choose_kernel, describe_kernel, upload
 from eagle.config import TargetConfig
-from eagle.target import bridge, compiling, packing
+from eagle.target import bridge, packing
 from eagle.target.chat import Chat
 from eagle.target.check import Reference
+from eagle.target.compiling import OpaqueAttention, compile_modules
+from eagle.target.speed import Speed
+
+log = logging.getLogger(__name__)
 
 
 class Target:
@@ -46,6 +53,7 @@ class Target:
         self.output: nn.Module = model.get_output_embeddings()
         self.decoding_output = self.output  # the packed twin, once tuned; gradients need `output`
         self.tuning: list[str] | None = None
+        self.speed, self._passes = Speed(), dict[tuple[int, ...], Callable[..., Sequence[Tensor]]]()
         try:
             self._decoder = model.get_decoder()
             self._reference = Reference(self)
@@ -64,39 +72,41 @@ class Target:
     @torch.inference_mode()
     def forward(self, tokens: Tensor, attention: CachedAttention, taps: Sequence[int] = ()) -> tuple[Tensor, Tensor]:
         """tokens [B, S] -> the final state [B, S, H] and the features at `taps` [B, S, len(taps) * H]."""
+        # Rows lie end to end: only attention tells them apart, and a tuned pass has one free size.
+        # Near the context limit a node can lie past it. Its result is never used.
+        positions = attention.positions.clamp(max=self.max_positions - 1)
+        final, features = self.recording(tuple(taps))(attention, tokens.reshape(1, -1), positions.view(1, -1))
+        return final.view(*tokens.shape, -1), features.view(*tokens.shape, features.shape[-1])
+
+    def recording(self, taps: tuple[int, ...]) -> Callable[..., Sequence[Tensor]]:
+        """The pass for these taps: recorded on first use, where that is the tuned path."""
+        if taps not in self._passes:
+            examples = [torch.zeros(1, 1, dtype=torch.long)] * 2
+            self._passes[taps] = self.speed.replayed(partial(self._run, taps), examples, self.specs)
+        return self._passes[taps]
+
+    def _run(self, taps: Sequence[int], attend: Attend, tokens: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
         states: dict[int, Tensor] = {}
 
         def read(tap: int, _: nn.Module, args: tuple, kwargs: dict[str, Any]) -> None:
             states[tap] = args[0] if args else kwargs["hidden_states"]
 
-        hooks = [
-            self.layers[tap].register_forward_pre_hook(partial(read, tap), with_kwargs=True)
-            for tap in taps
-            if tap != self.final
-        ]
-        try:
-            # Rows lie end to end: only attention tells them apart, and compiled layers see one free size.
-            # Near the context limit a node can lie past it. Its result is never used.
-            states[self.final] = final = self._decoder(
-                tokens.reshape(1, -1),
-                position_ids=attention.positions.clamp(max=self.max_positions - 1).view(1, -1),
-                use_cache=False,
-                attend=compiling.OpaqueAttention(attention),
+        with ExitStack() as hooks:
+            for tap in set(taps) - {self.final}:
+                hooks.enter_context(self.layers[tap].register_forward_pre_hook(partial(read, tap), with_kwargs=True))
+            states[self.final] = self._decoder(
+                tokens, position_ids=positions, use_cache=False, attend=OpaqueAttention(attend)
             )[0]
-        finally:
-            for hook in hooks:
-                hook.remove()
         # Over several devices, everything comes back to the first, where the head and the trees are.
-        final = final.to(self.device)
-        features = torch.cat([states[tap].to(self.device) for tap in taps], -1) if taps else final[..., :0]
-        return final[0].unflatten(0, tokens.shape), features[0].unflatten(0, tokens.shape)
+        final = states[self.final].to(self.device)
+        return final, torch.cat([states[tap].to(self.device) for tap in taps], -1) if taps else final[..., :0]
 
     def prefill(
         self, cache: KVCache, row: int, tokens: Sequence[int], taps: Sequence[int] = ()
     ) -> tuple[Tensor, Tensor]:
         """Append tokens to a cache row. Returns the final state [S, H] and the features [S, len(taps) * H]."""
-        attention = CachedAttention(cache, self.kernel, causal(1, len(tokens), self.device), row)
-        final, features = self.forward(torch.tensor([tokens], device=self.device), attention, taps)
+        attention = CachedAttention(cache, self.kernel, causal(1, len(tokens), self.device), cache.slots(row, 1))
+        final, features = self.forward(upload([tokens], self.device), attention, taps)
         cache.advance(row, [len(tokens)])
         return final[0], features[0]
 
@@ -138,14 +148,19 @@ class Target:
         def run(size: int = 2) -> None:
             self.prefill(KVCache(self.specs), 0, [0] * size)
 
-        packed = self.settings.pack and packing.supports(self.model)
-        if packed:
+        speed = Speed.choose(self, run)
+        if speed.packed:
             self.tuning += packing.pack_linears(self.layers, run)
-            self.decoding_output = packing.PackedLinear([self.output])
-        if compiling.wanted(self.settings.compile, self.layers, packed):
-            with torch.inference_mode():
-                compiling.compile_modules(self.layers, run)
-            self.tuning.append("compiled layers")
+            self.decoding_output = packing.fuse([self.output]) if self.device.type == "cpu" else self.output
+        self.speed, self._passes = speed, {}
+        try:
+            run()
+        except NotImplementedError as reason:
+            log.info("%s runs from Python, which is slower than a recorded pass: %s", self.name, reason)
+            self.speed = speed = replace(speed, recorded=False, compiled=bool(self.settings.compile))
+        if speed.compiled:
+            compile_modules(self.layers, run)
+        self.tuning += speed.describe()
         self._reference.check(self)
 
     def describe(self) -> dict[str, Any]:

@@ -29,6 +29,9 @@ class Job:
 
     def __post_init__(self) -> None:
         self.store = Store(str(self.data.path)) if is_store(self.data.path) else None
+        # The limit that a store was made with counts conversations, which may have given more samples.
+        if self.store and self.data.limit not in (None, self.store.manifest["settings"]["data"]["limit"]):
+            self.store = Store(self.store.folder, self.data.limit)
         self.start = Checkpoint(self.checkpoint) if self.checkpoint else None
         if self.store:
             self.target = self.store.target_settings(self.target)
@@ -52,7 +55,7 @@ class Job:
             return arch
         self.store.check_taps(arch.taps)
         stored = self.store.manifest["settings"]["data"] | {"online": not self.store.taps}
-        for key in ("limit", "turns", "answers", "online", "max_length", "temperature"):
+        for key in ("turns", "answers", "online", "max_length", "temperature"):
             if (value := getattr(self.data, key)) not in (getattr(DataConfig, key), stored[key]):
                 raise ValueError(f"data.{key}={value} cannot change the store {self.data.path}; give it to capture")
         return arch
@@ -60,7 +63,8 @@ class Job:
     def settings(self, processes: int) -> dict[str, Any]:
         """Everything that decides the weights, and so must not change when a run continues."""
         target, store = self.target, self.store
-        stored = store and {"store": store.manifest["settings"], "shards": len(store.train.paths)}
+        sizes = {"shards": len(store.train.paths), "samples": len(store.train)} if store else {}
+        stored = store and {"store": store.manifest["settings"], **sizes}
         return {
             "target": {"name": canonical_name(target), "dtype": target.dtype, "template_args": target.template_args},
             "head": asdict(self.head),

@@ -41,6 +41,12 @@ def schedule(progress: Progress, train: TrainConfig) -> float:
     return min(rise, max(0, 1 - share) / (1 - train.warmup), 1.0)
 
 
+def unroll_now(progress: Progress, train: TrainConfig, unroll: int) -> int:
+    """From `train.unroll_start` up, each length gets an equal share of the run."""
+    start = train.unroll_start or unroll
+    return min(unroll, start + int(share_done(progress, train) * (unroll - start + 1)))
+
+
 @dataclass
 class Trainer:
     objective: Objective
@@ -85,6 +91,7 @@ class Trainer:
         batches = [self.loader.load(split, indices[number]) for number in mine]
         seeds = [derive_seed(self.settings["seed"], progress.step, number) for number in mine]
         (tokens,) = ranks.total([sum(len(batch.labelled) for batch in batches)])
+        self.objective.steps = unroll_now(progress, self.train, self.objective.recipe.unroll)
         rate = self.objective.recipe.learning_rate * schedule(progress, self.train)
         loss, moved = self.optimiser.step(batches, seeds, 1 / max(tokens, 1), rate)
         loss, stop, seconds = ranks.total([loss, len(requests), (time.monotonic() - start) / ranks.count])

@@ -5,13 +5,12 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor, nn
 
-from eagle.attention import UnrollAttention
+from eagle.attention import UnrollAttention, upload
 from eagle.heads import Head
 from eagle.target import Target
-from eagle.target.packing import linear
 from eagle.training.batches import Packed
 from eagle.training.losses import FEATURE_LOSSES, TOKEN_LOSSES
-from eagle.training.products import speed_up_products
+from eagle.training.products import linear, speed_up_products
 from eagle.training.recipe import Recipe
 
 # Logits made by one matrix product, and logits that the losses then work on at once, in a CPU's cache.
@@ -36,6 +35,7 @@ class Objective(nn.Module):
     def __init__(self, head: Head, target: Target, recipe: Recipe, dtype: torch.dtype) -> None:
         super().__init__()
         self.head, self.target, self.recipe, self.dtype = head, target, recipe, dtype
+        self.steps = recipe.unroll  # how far to unroll now
         head.requires_grad_(True)
         if head.arch.own_output:
             head.lm_head.requires_grad_(recipe.train_output)
@@ -52,8 +52,8 @@ class Objective(nn.Module):
         recipe, features = self.recipe, batch.features
         if recipe.noise:
             features = features + self._noise(batch, seed)
-        outputs, exists = self._predictions(batch, features, recipe.unroll)
-        weights = exists * torch.tensor(recipe.step_weights, dtype=torch.float32, device=exists.device)[:, None]
+        outputs, exists = self._predictions(batch, features, self.steps)
+        weights = exists * upload(recipe.step_weights[: self.steps], exists.device).float()[:, None]
         final = batch.final[batch.labelled]
         loss = weights.new_zeros(())
         if recipe.losses.keys() & TOKEN_LOSSES:

@@ -31,10 +31,15 @@ def resolve_recipe(train: TrainConfig, arch: Architecture) -> Recipe:
         raise ValueError(f"train.losses={train.losses} must give weights above 0 to some of {', '.join(known)}")
     if arch.kind == "eagle3" and arch.narrow and losses.keys() & FEATURE_LOSSES:
         raise ValueError("train.losses: a narrow EAGLE-3 head has no output of the target's width to regress")
-    train_output = arch.own_output and arch.narrow if train.train_output is None else train.train_output
+    unfit = arch.own_output and (arch.narrow or train.random_output)
+    train_output = unfit if train.train_output is None else train.train_output
+    if train.random_output and not train_output:
+        raise ValueError("train.random_output=true needs a head with an output layer of its own, which is trained")
     if train_output and not (arch.own_output and losses.keys() & TOKEN_LOSSES):
         raise ValueError("train.train_output=true needs a token loss, and a head with an output layer of its own")
     step_weights = train.step_weights or [round(STEP_DECAY**step, 9) for step in range(train.unroll or unroll)]
+    if (train.unroll_start or 0) > len(step_weights):
+        raise ValueError(f"train.unroll_start={train.unroll_start} must be at most the unroll, {len(step_weights)}")
     return Recipe(
         unroll=len(step_weights),
         losses=losses,

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -12,8 +12,7 @@ import torch
 from accelerate import Accelerator
 
 from eagle.config import DataConfig, HeadConfig, TargetConfig, TrackerConfig, TrainConfig
-from eagle.data.capture import capture
-from eagle.data.mixing import sources
+from eagle.data.capture import capture, is_online
 from eagle.data.store import Store, check_target
 from eagle.heads import Architecture, Head, new_head
 from eagle.heads.eagle3 import Eagle3
@@ -61,15 +60,20 @@ def train(
         checkpoint,
         seed,
     )
-    arch = job.check(loaded.config if loaded else read_config(job.target))
+    return run_job(out, job, (lambda: loaded) if loaded else None, loaded and loaded.config)
+
+
+def run_job(out: str | Path, job: Job, load: Callable[[], Target] | None = None, config: Any = None) -> Result:
+    """`load` gives the target, if there is anything to train; `config` is the target's, if it is not on disk."""
+    arch = job.check(config or read_config(job.target))
     folder, ranks = RunFolder(out), Ranks(job.target.tensor_parallel > 1)
     settings = job.settings(ranks.count)
     progress = folder.open(settings)
     if progress.finished and (folder.head / "config.json").exists():
         log.info("Reusing the finished run in %s", folder.path)
-        return Result(folder.head, progress, loaded)
+        return Result(folder.head, progress, load() if load and config else None)
 
-    loaded = loaded or load_target(job.target)
+    loaded = load() if load else load_target(job.target)
     store = job.store or _own_store(job, loaded, arch, folder, ranks)
     check_target(store.manifest, loaded, store.folder)
     loader = Loader(store, loaded, arch.taps, job.data.max_rejects)
@@ -95,8 +99,7 @@ def train(
 def _own_store(job: Job, target: Target, arch: Architecture, folder: RunFolder, ranks: Ranks) -> Store:
     """The run's data. Left to itself, the target writes about as much as the run has time to learn from."""
     data, train = job.data, job.train
-    online = bool(sources(data)) if data.online is None else data.online
-    taps = [] if online else sorted({*arch.taps, target.final})
+    taps = [] if is_online(data) else sorted({*arch.taps, target.final})
     conversations = None
     if train.max_steps:
         tokens = train.max_steps * train.batch_tokens * train.accumulation * ranks.replicas
@@ -108,7 +111,8 @@ def _first_head(job: Job, arch: Architecture, loader: Loader) -> Head:
     """The head as it is before step 1."""
     target, split = loader.target, loader.store.train
     torch.manual_seed(job.seed)
-    head = job.start.load(target) if job.start else new_head(arch, target, split.token_counts(arch.vocab_size))
+    counts = split.token_counts(arch.vocab_size)
+    head = job.start.load(target) if job.start else new_head(arch, target, counts, job.train.random_output)
     if isinstance(head, Eagle3) and job.train.prime and not job.start:
         prime_attention(head, loader.load(split, next(epochs(split.lengths, PRIMING_TOKENS, job.seed))))
     head.trained_length = max(head.trained_length or 0, int(split.lengths.max()))

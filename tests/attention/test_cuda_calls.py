@@ -38,6 +38,10 @@ def varlen(*arguments, scale, seqused_k=None):
 
 
 def with_kvcache(q, k_cache, v_cache, *, cache_seqlens, softmax_scale, softcap, return_softmax_lse):
+    """The names, shapes and checks are those in the source of flash-attn 2.7.0 and 2.8.3."""
+    assert q.stride(-1) == v_cache.stride(-1) == 1 and isinstance(softcap, float)
+    assert k_cache.shape == v_cache.shape == (len(q), k_cache.shape[1], SPEC.kv_heads, q.shape[-1])
+    assert cache_seqlens.is_contiguous() and cache_seqlens.shape == (len(q),)
     assert (cache_seqlens.dtype, k_cache.stride(-1), return_softmax_lse) == (torch.int32, 1, True)
     rows = zip(q, k_cache, v_cache, cache_seqlens, strict=True)
     return map(
@@ -52,13 +56,14 @@ def definitions(monkeypatch):
 
 
 @pytest.mark.parametrize("prefix", [flash.cuda_prefix, flash.flash_attn_prefix])
-def test_the_prefix_calls_merge_to_the_dense_result(prefix):
+@pytest.mark.parametrize("nodes", [1, 3])
+def test_the_prefix_calls_merge_to_the_dense_result(prefix, nodes):
     torch.manual_seed(0)
-    siblings = torch.tensor([[1, 0, 0], [1, 1, 0], [1, 0, 1]], dtype=torch.bool)
+    siblings = torch.tensor([[1, 0, 0], [1, 1, 0], [1, 0, 1]], dtype=torch.bool)[:nodes, :nodes]
     arguments = (
-        torch.randn(4, 3, 6, 8),
+        torch.randn(4, nodes, 6, 8),
         *torch.randn(2, 4, 2, 16, 8),
-        Layout([10, 0, 1, 5], siblings.expand(4, -1, -1)),
+        Layout(torch.tensor([10, 0, 1, 5]), siblings.expand(4, -1, -1), 0, 10),
         SPEC,
     )
     torch.testing.assert_close(kernels.split(prefix, *arguments), kernels.dense(*arguments))

@@ -3,10 +3,11 @@ import random
 import pytest
 import torch
 
+from eagle import native
 from eagle.attention import CachedAttention, KVCache, LayerSpec, UnrollAttention, causal, choose_kernel, describe_kernel
 
 CPU = torch.device("cpu")
-RUNNABLE = [("cpu", torch.float32, name) for name in ("dense", "sdpa", "torch_flash")]
+RUNNABLE = [("cpu", torch.float32, name) for name in ("dense", "sdpa", "torch_flash", *["native"] * native.AVAILABLE)]
 if torch.cuda.is_available():
     RUNNABLE += [("cuda", torch.bfloat16, name) for name in ("sdpa", "torch_flash", "flash_attn")]
 
@@ -32,15 +33,17 @@ def test_kernels_equal_attention_over_each_nodes_own_path(device, dtype, kernel,
     spec = LayerSpec(2, 16, 0.3, dtype, device, **extra)
     torch.manual_seed(0)
     for _ in range(12):
-        rows, size = rng.randint(1, 3), rng.randint(1, 7)
-        lengths = [rng.choice([0, 1, 3, 10]) for _ in range(rows)]
+        rows, size = rng.randint(1, 3), rng.choice([1, 2, 7, 19])
+        lengths = [rng.choice([0, 1, 3, 10, 110]) for _ in range(rows)]
         cache, prefixes = KVCache([spec]), []
         cache.reserve(rows, 4)  # too small on purpose: it must grow without losing anything
         for row, length in enumerate(lengths):
             prefixes.append(torch.randn(2, length, 2, 16).to(device, dtype))
             if length:
                 queries = torch.zeros(1, length, 4, 16, device=device, dtype=dtype)
-                CachedAttention(cache, kernel, causal(1, length, device), row)(queries, *prefixes[-1][:, None])
+                CachedAttention(cache, kernel, causal(1, length, device), cache.slots(row, 1))(
+                    queries, *prefixes[-1][:, None]
+                )
                 cache.advance(row, [length])
         paths = [[[0]] for _ in range(rows)]
         visible = torch.zeros(rows, size, size, dtype=torch.bool, device=device)
@@ -57,7 +60,7 @@ def test_kernels_equal_attention_over_each_nodes_own_path(device, dtype, kernel,
         for row in range(rows):
             for node, path in enumerate(paths[row]):
                 seen = torch.cat([prefixes[row], torch.stack([key[row, path], value[row, path]])], 1)
-                expected = one_query(query[row, node], *seen[:, -(spec.window or 99) :], spec)
+                expected = one_query(query[row, node], *seen[:, -(spec.window or 999) :], spec)
                 torch.testing.assert_close(
                     output[row, node].float(), expected, atol=1e-5 if device == CPU else 3e-2, rtol=0
                 )

@@ -45,8 +45,14 @@ def script(monkeypatch, cases, right):
     """Make every draft the true continuation where `right(level)` says so, and wrong elsewhere."""
     truths = [prompt + answer for prompt, answer in zip(*cases, strict=True)]
 
-    def draft(self, rows, tree, shape, depth, sampler):
-        self.read(rows)
+    take, rows = Drafter.take, []
+
+    def noting_rows(self, taken, *arguments):
+        rows[:] = taken
+        return take(self, taken, *arguments)
+
+    def draft(self, backlog, tree, shape, depth, sampler):
+        self.read(backlog)
         parent = tree.parents
         for level in range(depth):
             true = torch.tensor([[(truths[row.index] + [0] * 9)[len(row.tokens) + level]] for row in rows])
@@ -56,6 +62,7 @@ def script(monkeypatch, cases, right):
             parent = torch.full_like(parent, tree.size - 1)
         return tree
 
+    monkeypatch.setattr(Drafter, "take", noting_rows)
     monkeypatch.setattr(Drafter, "draft", draft)
 
 
@@ -121,11 +128,11 @@ def test_after_any_round_both_caches_equal_ones_rebuilt_from_scratch(engine, tar
                 continue
             cache, drafter, fresh = (
                 KVCache(target.specs),
-                Drafter(engine.head, target),
+                Drafter(batch.drafter.head),
                 Row(0, row.tokens, decode, 0, target),
             )
             fresh.unread = [target.prefill(cache, 0, row.tokens[:-1], batch.taps)[1]]
-            drafter.read([fresh])
+            drafter.read(drafter.take([fresh]))
             read = batch.drafter.cache.lengths[slot]
             assert batch.cache.lengths[slot] == len(row.tokens) - 1 == read + sum(map(len, row.unread))
             for used, rebuilt, length in (

@@ -1,5 +1,6 @@
 from collections import Counter
 from itertools import product
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -113,7 +114,11 @@ def test_rows_with_different_settings_share_a_batch(target):
     for seed in range(20):
         rows = [Row(0, tokens[0].tolist(), DecodeConfig(**chosen), seed, target) for chosen in settings]
         tree = Tree.root(tokens[:, -1].repeat(len(rows)))
-        found = Sampler(rows, target.device).choose(logits.expand(len(rows), 1, -1), tree)[:, 0].tolist()
+        found = (
+            Sampler.of(rows, SimpleNamespace(device=target.device, vocab_size=3000))
+            .choose(logits.expand(len(rows), 1, -1), tree)[:, 0]
+            .tolist()
+        )
         noise = gumbel(torch.tensor([seed]), torch.tensor([2]), torch.arange(3000))
         sampled = [
             (warped(logits.clone(), tokens, **chosen).log() + noise).argmax().item() for chosen in settings[1:-1]

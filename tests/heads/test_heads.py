@@ -6,7 +6,8 @@ from safetensors.torch import load_file
 
 from eagle import Engine, HeadConfig
 from eagle.attention import causal
-from eagle.decoding.drafter import Drafter, tune_head
+from eagle.decoding.drafter import Drafter
+from eagle.decoding.tuned import TunedHead
 from eagle.heads import Checkpoint, derive_architecture, new_head, save_head
 from eagle.training.objective import unroll
 from tests import paper, tiny
@@ -33,8 +34,8 @@ def unrolled_logits(head, target, dense):
 @torch.inference_mode()
 def cached_logits(head, target, row):
     """[depth, vocabulary]: drafting step by step from one prefix of TEXT, with its tokens forced."""
-    drafter, tokens = Drafter(head, target), torch.tensor([TEXT])
-    features = tiny.packed(target, head, [TEXT[: row + 2]]).features[None]
+    features, head = tiny.packed(target, head, [TEXT[: row + 2]]).features[None], TunedHead(head, target)
+    drafter, tokens = Drafter(head), torch.tensor([TEXT])
     state, output = drafter.run(head.fuse(features), tokens[:, 1 : row + 2], causal(1, row + 1, target.device))
     drafter.cache.advance(0, [row + 1])
     outputs = [output[0, -1]]
@@ -45,7 +46,7 @@ def cached_logits(head, target, row):
     return head.logits(torch.stack(outputs))
 
 
-@pytest.mark.parametrize("kernel", ["sdpa", "torch_flash", "dense"])
+@pytest.mark.parametrize("kernel", ["auto", "sdpa", "torch_flash", "dense"])
 @pytest.mark.parametrize("settings", HEADS, ids=str)
 def test_unrolled_logits_equal_cached_logits_at_every_depth_before_and_after_saving(stock, settings, kernel, tmp_path):
     target = tiny.target(stock, kernel=kernel)
@@ -69,11 +70,11 @@ def test_saved_heads_compute_what_the_papers_define(stock, target, settings, tmp
 
 @pytest.mark.parametrize("settings", HEADS[:5], ids=str)
 def test_a_packed_head_drafts_as_the_trained_one_does_within_16_bit_rounding(stock, settings):
-    target = tiny.target(stock, pack=True)
+    target = tiny.target(stock, pack=True, compile=None)
     target.tune()
     head = tiny.head(target, **settings)
     expected = unrolled_logits(head, target, dense=True)[:, 5]
-    assert (cached_logits(tune_head(head, target), target, 5) - expected).norm() < 5e-3 * expected.norm()
+    assert (cached_logits(head, target, 5) - expected).norm() < 5e-3 * expected.norm()
 
 
 @pytest.mark.parametrize("kind", ["eagle1", "eagle3"])

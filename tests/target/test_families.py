@@ -4,7 +4,7 @@ import pytest
 import torch
 from transformers import AutoConfig, T5Config
 
-from eagle import DataConfig, Engine, HeadConfig, TargetConfig, TrainConfig, train
+from eagle import DataConfig, Engine, HeadConfig, TargetConfig, TrainConfig, native, train
 from eagle.attention import KVCache
 from eagle.data.store import Store
 from eagle.heads import Checkpoint
@@ -29,6 +29,8 @@ FAMILIES = {
     "phi": ("phi", {}),
     "granite": ("granite", {"logits_scaling": 4.0, "embedding_multiplier": 3.0, "attention_multiplier": 0.1}),
     "cohere": ("cohere", {"logit_scale": 0.25}),
+    "opt": ("opt", {"num_key_value_heads": None, "ffn_dim": 128, "word_embed_proj_dim": 64, "init_std": 0.1}),
+    "neox": ("gpt_neox", {"num_key_value_heads": None}),
     "gpt2": ("gpt2", {"num_key_value_heads": None}),
 }
 
@@ -57,6 +59,7 @@ def test_a_head_trains_and_tree_decoding_equals_generate(name, tmp_path):
     found = engine.generate(prompts, mode="dynamic_tree", nodes=16, depth=4, batch_size=3, max_new_tokens=20)
     assert [generation.token_ids for generation in found] == [tiny.greedy(stock, prompt, 20) for prompt in prompts]
     assert found[0].acceptance_length > 1.3
+    assert target.speed.recorded == (native.AVAILABLE and name not in ("mixtral", "qwen2_moe"))
 
 
 @pytest.mark.parametrize(
@@ -117,7 +120,7 @@ def test_the_context_ends_where_rotary_would_start_to_depend_on_other_rows(rotar
     )
 
 
-@pytest.mark.parametrize(("rounded", "bits"), [(torch.bfloat16, 16), (torch.float32, 32)])
+@pytest.mark.parametrize(("rounded", "bits"), [(torch.bfloat16, 16), (torch.float16, 16), (torch.float32, 32)])
 def test_weights_are_packed_in_16_bits_only_where_that_changes_nothing(rounded, bits):
     stock = tiny.model(num_hidden_layers=2).to(rounded).float()
     stock.model.rotary_emb = tiny.model(num_hidden_layers=2).model.rotary_emb
@@ -125,7 +128,7 @@ def test_weights_are_packed_in_16_bits_only_where_that_changes_nothing(rounded, 
     target.tune()
     if not target.tuning:
         pytest.skip("this CPU has no packed kernels")
-    assert target.tuning == [f"packed {bits}-bit weights"]
+    assert target.tuning == [f"packed {bits}-bit weights", "recorded passes"]
     found = target.logits(target.prefill(KVCache(target.specs), 0, list(range(9)))[0])
     torch.testing.assert_close(found, stock(torch.arange(9)[None]).logits[0], atol=2e-5, rtol=0)
 

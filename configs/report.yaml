@@ -1,0 +1,4 @@
+defaults:
+  - report_schema
+  - common
+  - _self_

@@ -1,0 +1,11 @@
+defaults:
+  - serve_schema
+  - common
+  - target: null
+  - decode: auto
+  - _self_
+  - experiment: null
+
+decode:
+  batch_size: 16
+  max_new_tokens: 1024

@@ -1,0 +1,2 @@
+# @package _global_
+head: {fc_norm: false, norm_output: false}

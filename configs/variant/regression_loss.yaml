@@ -1,0 +1,2 @@
+# @package _global_
+train: {losses: {soft_ce: 1, regression: 1}}

@@ -1,0 +1,2 @@
+# @package _global_
+head: {draft_vocab_size: 16384}

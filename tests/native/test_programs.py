@@ -1,0 +1,117 @@
+"""The CPU kernels and recorded passes, against torch's own results."""
+
+import random
+import subprocess
+import sys
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from eagle import Engine, native
+from tests import tiny
+from tests.processes import ROOT, environment
+
+if not native.AVAILABLE:
+    pytest.skip("the kernels do not run on this machine", allow_module_level=True)
+
+from eagle.native.layers import PackedLinear
+from eagle.native.program import Program
+
+SCALE = torch.linspace(-2, 2, 42)
+FUNCTIONS = {
+    "rms norm": lambda x: x * (x.pow(2).mean(-1, keepdim=True) + 1e-6).rsqrt() * SCALE,
+    "layer norm": lambda x: F.layer_norm(x.unflatten(-1, (2, 21)), (21,), SCALE[:21], SCALE[21:]),
+    "gated": lambda x: F.silu(x[..., :21]) * x[..., 21:],
+    "gelu": lambda x: F.gelu(x) - F.gelu(-x, approximate="tanh") + F.relu(x) / 3,
+    "saturated": lambda x: (x * 100).sigmoid() + (x * 100).tanh(),
+    "rotated halves": lambda x: torch.cat([-x.unflatten(-1, (3, 14))[..., 7:], x.unflatten(-1, (3, 14))[..., :7]], -1),
+    "rotated pairs": lambda x: torch.stack([-x[..., 1::2], x[..., ::2]], -1).flatten(-2) * x.cos() + x.sin(),
+    "transposed": lambda x: x.unflatten(-1, (2, 3, 7)).transpose(-1, -3).flatten(-3) + x,
+    "in place": lambda x: (x * 2).add_(x).mul_(SCALE).sub(x, alpha=2),
+    "unused": lambda x: (x.sort(), x)[1],
+}
+
+
+@pytest.fixture(params=[1, 3])
+def threads(request):
+    torch.set_num_threads(request.param)
+    yield
+    torch.set_num_threads(1)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
+def test_a_packed_product_is_exact_and_a_rows_result_ignores_its_neighbours(dtype, threads):
+    rng = random.Random(0)
+    torch.manual_seed(0)
+    for _ in range(12):
+        inputs, outputs, tokens = rng.randint(2, 90), rng.randint(2, 130), rng.choice([1, 2, 5, 12, 13, 25, 200])
+        weight, bias, x = (
+            torch.randn(outputs, inputs).to(dtype).float(),
+            torch.randn(outputs),
+            torch.randn(tokens, inputs),
+        )
+        layer = PackedLinear(weight, bias)
+        assert layer.panels.dtype == dtype
+        torch.testing.assert_close(layer(x), (x.double() @ weight.double().T + bias).float(), atol=3e-5, rtol=0)
+        assert torch.equal(layer(x)[-1:], layer(x[-1:]))
+
+
+def test_a_packed_product_refuses_an_input_that_it_would_read_past():
+    with pytest.raises(ValueError, match="8 fp32 inputs"):
+        PackedLinear(torch.ones(4, 8), None)(torch.ones(2, 7))
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_a_function_recorded_on_one_token_serves_any_number(name, threads):
+    torch.manual_seed(0)
+    function = FUNCTIONS[name]
+    program = Program(lambda _, x: [function(x)], [torch.ones(1, 1, 42)])
+    for tokens in (1, 7):
+        x = torch.randn(1, tokens, 42) * 3
+        torch.testing.assert_close(program(None, x)[0], function(x), atol=3e-6, rtol=3e-6)
+
+
+@pytest.mark.parametrize("name", ["rms norm", "gated", "gelu"])
+def test_nan_stays_nan(name):
+    program = Program(lambda _, x: [FUNCTIONS[name](x)], [torch.ones(1, 1, 42)])
+    assert program(None, torch.full((1, 1, 42), torch.nan))[0].isnan().all()
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (lambda x: x.softmax(-1), "softmax"),
+        (lambda x: x.long().float(), "_to_copy"),
+        (lambda x: x.add(x, alpha=2), "add"),
+        (lambda x: x.mean(), "mean"),
+        (lambda x: torch.zeros(1, 1, 8).add_(x), "add_"),
+        (lambda x: x * 2 if x.sum() > 0 else x, "branches"),
+    ],
+)
+def test_what_no_step_can_do_is_refused(function, message):
+    layer = PackedLinear(torch.eye(8), None)
+    with pytest.raises(NotImplementedError, match=message):
+        Program(lambda _, x: [function(layer(x))], [torch.ones(1, 1, 8)])
+
+
+def test_a_model_that_cannot_be_recorded_runs_from_python_and_its_report_says_so():
+    stock = tiny.model(num_hidden_layers=2, hidden_act="mish")
+    engine = Engine(tiny.target(stock, pack=True))
+    assert engine.target.tuning == ["packed 32-bit weights"]
+    assert engine.generate([1, 2, 3], max_new_tokens=8).token_ids == tiny.greedy(stock, [1, 2, 3], 8)
+
+
+def test_the_kernels_for_avx2_give_the_same_tokens(tmp_path):
+    code = """if True:
+        from eagle import Engine
+        from eagle.native.simd import LANES
+        from tests import tiny
+        stock = tiny.model(num_hidden_layers=2).bfloat16().float()
+        target, prompts = tiny.target(stock, pack=True), tiny.prompts(3, longest=120)
+        found = Engine(target, tiny.head(target)).generate(prompts, mode="static_tree", batch_size=3, max_new_tokens=12)
+        assert LANES == 8 and target.speed.recorded
+        assert [g.token_ids for g in found] == [tiny.greedy(stock, prompt, 12) for prompt in prompts]
+    """
+    settings = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma,+f16c", "NUMBA_CACHE_DIR": str(tmp_path)}
+    subprocess.run([sys.executable, "-c", code], env=environment(**settings), cwd=ROOT, check=True)

@@ -1,0 +1,100 @@
+import io
+import os
+import pty
+import re
+import subprocess
+import sys
+
+import pytest
+from rich.console import Console
+
+from eagle import DecodeConfig, Engine
+from eagle.cli import main
+from eagle.serving.chat import Conversation
+from tests import tiny
+from tests.processes import QUICK, environment, run_program
+
+
+def user(text):
+    return {"role": "user", "content": text}
+
+
+@pytest.fixture
+def chat(trained, monkeypatch, capsys):
+    def run(*arguments, piped=b""):
+        read, write = os.pipe()
+        os.write(write, piped)
+        os.close(write)
+        with os.fdopen(read) as stdin:
+            monkeypatch.setattr(sys, "stdin", stdin)
+            main(["chat", *QUICK, f"checkpoint={trained}", "decode=chain", "decode.max_new_tokens=12", *arguments])
+        return capsys.readouterr()
+
+    return run
+
+
+TRICKY = "What's ${oc.env:HOME}, [a] \\ b=c?"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "piped", "messages"),
+    [
+        ([TRICKY], b"", [user(TRICKY)]),
+        (["two", "words"], b"", [user("two words")]),
+        ([f"prompt=x={TRICKY}", "system=${a}"], b"", [{"role": "system", "content": "${a}"}, user(f"x={TRICKY}")]),
+        ([], "\ufeffGrüße\r\nzwei\r\n".encode(), [user("Grüße\nzwei")]),
+        (["Summarise:"], b"text\n", [user("Summarise:\n\ntext")]),
+    ],
+)
+def test_one_prompt_from_an_argument_or_a_pipe_gives_its_text_alone(chat, stock, target, arguments, piped, messages):
+    output = chat(*arguments, piped=piped)
+    assert output.out == target.chat.decode(tiny.greedy(stock, target.chat.prompt_ids(messages), 12)) + "\n"
+    assert re.search(r"\d+ tokens/s, acceptance length \d\.\d\d", output.err)
+
+
+def test_an_empty_pipe_is_refused(chat):
+    with pytest.raises(SystemExit, match="the prompt is empty"):
+        chat()
+
+
+def test_later_turns_see_earlier_ones_until_the_context_is_full(stock, target, capsys):
+    conversation, history = Conversation(Engine(target, decode=DecodeConfig(max_new_tokens=8))), []
+    for text, forgotten in (("a" * 150, 0), ("b" * 150, 0), ("c" * 150, 2)):
+        history = [*history[forgotten:], user(text)]
+        answer = target.chat.decode(tiny.greedy(stock, target.chat.prompt_ids(history), 8))
+        history.append({"role": "assistant", "content": answer})
+        with pytest.raises(ValueError, match="no room"):
+            conversation.say("x" * 600)
+        capsys.readouterr()
+        conversation.say(text)
+        assert capsys.readouterr().out == answer + "\n"
+
+
+def test_escape_codes_and_markup_in_an_answer_do_not_reach_the_terminal():
+    stock, _ = tiny.reciter("a\x1b]0;title\x07[red]b")
+    conversation, screen = Conversation(Engine(tiny.target(stock))), io.StringIO()
+    conversation.console = Console(file=screen, force_terminal=True, markup=False)
+    conversation.say("hello")
+    assert "a\ufffd]0;title\ufffd[red]b" in screen.getvalue()
+
+
+def test_in_a_real_terminal_accepted_tokens_are_green_and_the_figures_are_live(trained):
+    main_side, other = pty.openpty()
+    command = [sys.executable, "-m", "eagle.cli", "chat", *QUICK, f"checkpoint={trained}", "decode=chain"]
+    terminal = {"stdin": other, "stdout": other, "stderr": other, "env": environment(TERM="xterm", NO_COLOR="")}
+    process, screen = subprocess.Popen([*command, "decode.max_new_tokens=24"], **terminal), b""
+    os.close(other)
+    for number, line in enumerate((b"abab\n", b"/reset\n", b"abab\n", b"/exit\n"), 1):
+        while screen.count(b"\n> ") < number:
+            screen += os.read(main_side, 65536)
+        os.write(main_side, line)
+    assert process.wait(30) == 0
+    os.close(main_side)
+    answers = screen.split(b"\n> ")[1:4:2]
+    assert all(b"\x1b[32m" in answer and answer.count(b"tokens/s") >= 2 for answer in answers)
+    assert len({re.findall(rb"acceptance length [\d.]+", answer)[-1] for answer in answers}) == 1
+
+
+def test_the_python_example_streams_an_answer(stock, target, trained):
+    start = target.chat.decode(tiny.greedy(stock, target.chat.prompt_ids([user("hello")]), 256))[:20]
+    assert run_program("serve/generate.py", trained / "head", "hello").startswith(start)

@@ -1,0 +1,268 @@
+"""The official client and plain HTTP against the real server."""
+
+import gc
+import json
+import re
+import signal
+import socket
+import threading
+import time
+import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import httpx
+import openai
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+from eagle import DecodeConfig, Engine
+from eagle.decoding.scheduler import Scheduler
+from tests import tiny
+from tests.processes import QUICK, run_program, start
+
+HELLO = [{"role": "user", "content": "hello"}]
+JSON = {"content-type": "application/json"}
+
+
+def connect(url, key="none"):
+    return openai.OpenAI(base_url=f"{url}/v1", api_key=key, max_retries=0)
+
+
+def expected_text(stock, target, messages, count):
+    prompt = target.chat.tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+    tokens = tiny.greedy(stock, prompt, count)
+    return target.chat.tokenizer.decode([token for token in tokens if token != tiny.END]), len(prompt), len(tokens)
+
+
+def metrics(url):
+    families = text_string_to_metric_families(httpx.get(f"{url}/metrics").text)
+    return {
+        "".join([s.name, *s.labels.values()]).removeprefix("drafthead_"): s.value for f in families for s in f.samples
+    }
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + 30
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+@pytest.fixture
+def gate(monkeypatch):
+    """Each step of the engine takes one pass from this semaphore."""
+    passes, step = threading.Semaphore(0), Scheduler.step
+    monkeypatch.setattr(Scheduler, "step", lambda self: step(self) if passes.acquire(timeout=0.01) else [])
+    return passes
+
+
+def test_chat_gives_transformers_text_whole_and_streamed_with_its_usage(stock, target, engine, url):
+    client, before = connect(url), metrics(url)
+    messages = [{"role": "system", "content": "s"}, *HELLO, {"role": "assistant", "content": "hi"}, *HELLO]
+    text, read, written = expected_text(stock, target, messages, 20)
+    assert [model.id for model in client.models.list()] == [client.models.retrieve("tiny").id]
+
+    whole = client.chat.completions.create(model="tiny", messages=messages, max_completion_tokens=20)
+    assert (whole.choices[0].message.content, whole.choices[0].finish_reason) == (text, "length")
+    assert (whole.usage.prompt_tokens, whole.usage.completion_tokens) == (read, written)
+    rounds, details = engine.generate(messages, max_new_tokens=20).rounds, whole.usage.completion_tokens_details
+    assert details.accepted_prediction_tokens == written - 1 - len(rounds) > 0
+    assert details.accepted_prediction_tokens + details.rejected_prediction_tokens == sum(r.drafted for r in rounds)
+    added = {name: value - before.get(name, 0) for name, value in metrics(url).items()}
+    assert (added["generated_tokens_total"], added["rounds_total"]) == (written, len(rounds))
+    assert metrics(url)["acceptance_length"] > 1
+
+    options = {"stream_options": {"include_usage": True}, "max_tokens": 20}
+    with client.chat.completions.stream(model="tiny", messages=messages, **options) as stream:
+        *_, streamed = stream.until_done(), stream.current_completion_snapshot
+    assert (streamed.choices[0].message.content, streamed.choices[0].message.role) == (text, "assistant")
+    assert (streamed.usage, streamed.choices[0].finish_reason) == (whole.usage, "length")
+
+
+def test_completions_take_text_or_tokens_one_or_several(stock, target, url):
+    client, tokenizer = connect(url), target.chat.tokenizer
+    texts = ["abc", "hello there"]
+    tokens = [tokenizer.encode(text) for text in texts]
+    expected = [target.chat.decode(tiny.greedy(stock, prompt, 9)) for prompt in tokens]
+    for prompt, count in ((texts[0], 1), (tokens[0], 1), (texts, 2), (tokens, 2)):
+        found = client.completions.create(model="tiny", prompt=prompt, max_tokens=9)
+        assert [choice.text for choice in found.choices] == expected[:count]
+    choices = [c.choices[0] for c in client.completions.create(model="tiny", prompt=texts, max_tokens=9, stream=True)]
+    assert ["".join(c.text for c in choices if c.index == index) for index in range(2)] == expected
+
+
+def test_seed_stop_and_sampling_settings_are_those_of_the_python_api(engine, url):
+    def ask(**settings):
+        found = connect(url).chat.completions.create(model="tiny", messages=HELLO, extra_body=settings)
+        return [(choice.message.content, choice.finish_reason) for choice in found.choices]
+
+    sampling = {"temperature": 1.5, "top_p": 0.9, "top_k": 50, "min_p": 0.01, "repetition_penalty": 1.2}
+    expected = [generation.text for generation in engine.generate([HELLO] * 2, seed=5, **sampling)]
+    assert [text for text, _ in ask(seed=5, n=2, **sampling)] == expected
+    assert len({*expected, ask(**sampling)[0][0], ask(**sampling)[0][0]}) == 4
+    stop = re.findall("[ -~]", expected[0])[2]
+    assert ask(seed=5, stop=[stop], **sampling) == [(expected[0].partition(stop)[0], "stop")]
+    assert ask(frequency_penalty=0.0, logprobs=False, tools=[], user="u", seed=None) == ask()
+
+
+@pytest.fixture(scope="module")
+def reciter():
+    """A target that has learnt one answer by heart. Each byte is a token, so its characters span several."""
+    return tiny.reciter("é€😀 日本<img src=x onerror=alert(1)>")
+
+
+def test_characters_split_across_tokens_arrive_whole(reciter, start_server, monkeypatch):
+    monkeypatch.setattr("eagle.serving.worker.SEND_SECONDS", 0)
+    stock, answer = reciter
+    client = connect(start_server(Engine(tiny.target(stock))))
+    chunks = list(client.chat.completions.create(model="tiny", messages=HELLO, stream=True))
+    pieces = [chunk.choices[0].delta.content for chunk in chunks]
+    assert ("".join(pieces), chunks[-1].choices[0].finish_reason) == (answer, "stop")
+    assert {"é", "€", "😀"} <= set(pieces)
+    assert client.chat.completions.create(model="tiny", messages=HELLO).choices[0].message.content == answer
+
+
+def test_32_clients_at_once_each_get_the_text_that_they_would_alone(stock, target, url, gate):
+    def ask(number):
+        messages = [{"role": "user", "content": f"{number} " * (number + 1)}]
+        settings = {"model": "tiny", "messages": messages, "max_tokens": 5 + number % 13, "stream": number % 2 == 0}
+        found = client.chat.completions.create(**settings)
+        if settings["stream"]:
+            return messages, "".join(chunk.choices[0].delta.content for chunk in found)
+        return messages, found.choices[0].message.content
+
+    client = connect(url)
+    with ThreadPoolExecutor(32) as pool:
+        answers = pool.map(ask, range(32))
+        wait_for(lambda: metrics(url)["admitted_rows"] == 32)
+        gate.release(1)
+        wait_for(lambda: metrics(url)["running_rows"] > 1)
+        gate.release(10_000)
+    for number, (messages, text) in enumerate(answers):
+        assert text == expected_text(stock, target, messages, 5 + number % 13)[0]
+
+
+@pytest.mark.parametrize("stream", [True, False])
+def test_a_full_queue_answers_429_and_a_client_that_leaves_frees_its_place(target, start_server, gate, stream):
+    url = start_server(Engine(target, decode=DecodeConfig(batch_size=1)), queue=1)
+    body, clients = json.dumps({"messages": HELLO, "stream": stream}), []
+    for count in (1, 2):  # one decodes, and one waits
+        clients.append(socket.create_connection(("127.0.0.1", httpx.URL(url).port)))
+        head = f"Host: x\r\nContent-Type: application/json\r\nContent-Length: {len(body)}"
+        clients[-1].sendall(f"POST /v1/chat/completions HTTP/1.1\r\n{head}\r\n\r\n{body}".encode())
+        wait_for(lambda count=count: metrics(url)["admitted_rows"] == count)
+    gate.release(2)
+    wait_for(lambda: metrics(url)["generated_tokens_total"] == 2)
+    with pytest.raises(openai.RateLimitError):
+        connect(url).chat.completions.create(model="tiny", messages=HELLO)
+    for client in clients:
+        client.close()
+    wait_for(lambda: metrics(url).get("requests_totalcancelled") == 2)
+    assert metrics(url)["running_rows"] == metrics(url)["admitted_rows"] == 0
+    gate.release(100)
+    assert connect(url).chat.completions.create(model="tiny", messages=HELLO, max_tokens=3).usage.completion_tokens == 3
+
+
+@pytest.mark.parametrize(
+    ("body", "status", "message"),
+    [
+        (b"{not json", 400, "Invalid JSON"),
+        (b"\xff\xfe", 400, "Invalid JSON"),
+        (b"[" * 100_000, 400, "Invalid JSON"),
+        (b"[]", 400, "the body"),
+        (b'{"messages": [{"role": "user", "content": "\\ud800"}]}', 400, "Invalid JSON"),
+        (b'{"messages": [{"role": "user", "content": "a"}], "temperature": NaN}', 400, "temperature"),
+        (b" " * (4 * 2**20 + 1), 413, "larger than 4 MiB"),
+        ({"messages": []}, 400, "messages"),
+        ({"messages": [{"role": "wizard", "content": "a"}]}, 400, "unknown role"),
+        ({"messages": [{"role": "user"}]}, 400, "content"),
+        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, 400, "is not text"),
+        ({"messages": [{"role": "user", "content": "x" * 600}]}, 400, "no room in the target's context"),
+        ({"messages": [{"role": "user", "content": "x" * 10**6}]}, 400, "far past the target's context"),
+        ({"model": "other"}, 404, "the only model here is 'tiny'"),
+        ({"max_tokens": 0}, 400, "max_tokens"),
+        ({"max_tokens": "5"}, 400, "max_tokens"),
+        ({"top_p": 1.5}, 400, "top_p"),
+        ({"stop": [""]}, 400, "stop"),
+        ({"n": 10**9}, 400, "this server holds 72"),
+        ({"logprobs": True}, 400, "logprobs is not supported"),
+        ({"presence_penalty": 0.5}, 400, "presence_penalty is not supported"),
+        ({"response_format": {"type": "json_object"}}, 400, "response_format is not supported"),
+        ({"tools": [{"type": "function"}]}, 400, "tools is not supported"),
+        ({"stream_options": {"other": 1}}, 400, "stream_options.other is not supported"),
+    ],
+    ids=lambda value: str(value)[:40],
+)
+def test_a_bad_request_is_refused_in_openais_shape(url, body, status, message):
+    content = body if isinstance(body, bytes) else json.dumps({"messages": HELLO} | body)
+    reply = httpx.post(f"{url}/v1/chat/completions", content=content, headers=JSON)
+    assert (reply.status_code, set(reply.json()["error"])) == (status, {"message", "type", "param", "code"})
+    assert message in reply.json()["error"]["message"]
+
+
+def test_other_mistakes_get_the_same_shape(url):
+    replies = {
+        404: httpx.get(f"{url}/v1/embeddings"),
+        405: httpx.get(f"{url}/v1/completions"),
+        415: httpx.post(f"{url}/v1/completions", content='{"prompt": "a"}'),
+        413: httpx.post(f"{url}/v1/completions", content=iter([b" " * 2**20] * 5), headers=JSON),  # of no stated length
+        400: httpx.post(f"{url}/v1/completions", json={"prompt": [tiny.VOCAB]}),
+    }
+    assert all(reply.status_code == status and reply.json()["error"]["message"] for status, reply in replies.items())
+
+
+def test_a_key_guards_all_but_the_page_and_health(engine, start_server):
+    url = start_server(engine, api_key="sesame")
+    assert connect(url, "sesame").chat.completions.create(model="tiny", messages=HELLO).choices
+    with pytest.raises(openai.AuthenticationError):
+        connect(url, "sesam").chat.completions.create(model="tiny", messages=HELLO)
+    codes = {path: httpx.get(url + path).status_code for path in ("/", "/health", "/metrics", "/v1/models")}
+    assert codes == {"/": 200, "/health": 200, "/metrics": 401, "/v1/models": 401}
+    assert {httpx.post(url + path, json={}).status_code for path in ("/rounds", "/v1/completions")} == {401}
+
+
+def test_a_failure_in_the_engine_reaches_its_clients_and_the_server_goes_on(url, monkeypatch):
+    client = connect(url)
+    with monkeypatch.context() as patch:
+        patch.setattr(Scheduler, "step", lambda self: 1 / 0)
+        with pytest.raises(openai.InternalServerError):
+            client.chat.completions.create(model="tiny", messages=HELLO)
+        with pytest.raises(openai.APIError, match="stopped before"):
+            list(client.chat.completions.create(model="tiny", messages=HELLO, stream=True))
+    assert client.chat.completions.create(model="tiny", messages=HELLO).choices[0].finish_reason
+
+
+def test_memory_is_flat_over_1000_requests(start_server):
+    target = tiny.target(tiny.model(num_hidden_layers=1), pack=True)
+    url = start_server(Engine(target, tiny.head(target), replace(DecodeConfig(), mode="chain", depth=1, lookup=True)))
+
+    def held(requests):
+        for number in range(requests):
+            body = {"prompt": f"{number}", "max_tokens": 3, "stream": number % 2 == 0, "seed": number}
+            assert client.post(f"{url}/v1/completions", json=body).status_code == 200
+        gc.collect()
+        return tracemalloc.get_traced_memory()[0], metrics(url)["process_resident_memory_bytes"]
+
+    with httpx.Client() as client:
+        held(100)
+        tracemalloc.start()
+        before, after = held(50), held(1000)
+        tracemalloc.stop()
+    assert after[0] - before[0] < 600_000  # a cache or two, where a leak would keep 1,000 rows of 2 KB or more
+    assert after[1] - before[1] < 40 * 2**20
+
+
+def test_the_command_serves_on_loopback_for_the_example_client_and_stops_on_sigterm(stock, target, trained):
+    process = start(
+        "serve", *QUICK, f"checkpoint={trained}", "port=0", "decode.max_new_tokens=9", DRAFTHEAD_API_KEY="k"
+    )
+    try:
+        url = re.fullmatch(r"Serving on (http://127\.0\.0\.1:\d+)\n", process.stdout.readline())[1]
+        assert httpx.get(f"{url}/v1/models").status_code == 401
+        output = run_program("serve/openai_client.py", f"{url}/v1", "hello", DRAFTHEAD_API_KEY="k")
+        assert output.startswith(expected_text(stock, target, HELLO, 9)[0])
+        process.send_signal(signal.SIGTERM)
+        assert (process.communicate(timeout=20)[0], process.returncode) == ("", 0)
+    finally:
+        process.kill()
