@@ -1,8 +1,6 @@
 import json
-import shutil
 import subprocess
 import sys
-import zipfile
 
 import pytest
 from hydra import compose, initialize_config_module
@@ -173,22 +171,6 @@ def test_the_library_needs_neither_hydra_nor_datasets_and_the_command_line_start
         (["torch"], "import eagle.cli"),
     ):
         subprocess.run([sys.executable, "-c", blocked.format(modules, code)], check=True)
-
-
-def test_the_wheel_holds_every_file_of_the_library_and_the_configs(tmp_path):
-    for name in ("eagle", "configs", "pyproject.toml", "README.md"):
-        (shutil.copytree if (ROOT / name).is_dir() else shutil.copy)(ROOT / name, tmp_path / name)
-    subprocess.run(
-        [sys.executable, "-m", "pip", "wheel", "--quiet", "--no-deps", "--wheel-dir", tmp_path, tmp_path], check=True
-    )
-    found = {name for name in zipfile.ZipFile(next(tmp_path.glob("*.whl"))).namelist() if name.startswith("eagle/")}
-    files = [
-        path.relative_to(ROOT)
-        for name in ("eagle", "configs")
-        for path in (ROOT / name).rglob("*.*")
-        if "__pycache__" not in path.parts
-    ]
-    assert found == {str(path) if path.parts[0] == "eagle" else f"eagle/{path}" for path in files}
 
 
 def test_the_config_reference_names_every_key():

@@ -2,19 +2,21 @@
 
 import time
 from collections.abc import Callable
-from functools import partial
 
 import numpy as np
 import torch
 
 from eagle.attention import CachedAttention, KVCache, causal
-from eagle.decoding.drafter import Drafter
-from eagle.decoding.sampling import argmax
+from eagle.decoding.drafter import Backlog, Drafter
+from eagle.decoding.sampling import Sampler, argmax
+from eagle.decoding.shapes import DynamicTree
+from eagle.decoding.tree import Tree
 from eagle.decoding.tuned import TunedHead
 from eagle.ranks import Ranks
 from eagle.target import Target
 
 SIZES = (1, 2, 3, 4, 6, 8, 10, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 1024)
+WIDE = 12  # nodes in the wider of the two levels that are timed
 
 
 class Costs:
@@ -61,10 +63,10 @@ class Costs:
         self.levels, self.waking = np.zeros(2), 0.0
         if head:
             # A round's first level is slower: the target's pass has pushed the head out of the processor's caches.
-            run = self._level(head)
-            later = [partial(run, size, False) for size in (2, 1, 32)]
-            _, first, _, *levels = self._time([verify(1, 1), partial(run, 1, True), *later])
-            self.levels, self.waking = np.maximum.accumulate(levels), max(0.0, first - levels[0])
+            drafts = [self._draft(head, *shape) for shape in ((1, 2), (1, 2), (3, 1), (3, WIDE))]
+            _, first, one, *three = self._time([verify(1, 1), *drafts], 7)
+            self.levels = np.maximum.accumulate(np.maximum(np.array(three) - one, 0) / 2)
+            self.waking = max(0.0, first - self.levels[0])
         # The head's attention is the target's, with fewer layers.
         self.head_share = head.arch.layers / len(target.specs) if head else 0.0
 
@@ -78,7 +80,7 @@ class Costs:
         """One level of the head over `size` nodes of each row."""
         one, many = self.levels
         attention = self._attention(rows, np.array(size), context) * self.head_share
-        return float(one + (many - one) * (rows * size - 1) / 31 + attention)
+        return float(one + (many - one) * (rows * size - 1) / (WIDE - 1) + attention)
 
     def _slope(self) -> float:
         return (self.passes[-1] - self.passes[-3]) / (self.sizes[-1] - self.sizes[-3])
@@ -86,17 +88,19 @@ class Costs:
     def _attention(self, rows: int, sizes: np.ndarray, context: int) -> np.ndarray:
         return rows * context * (self.per_read + self.per_node * sizes)
 
-    def _level(self, head: TunedHead) -> Callable[[int, bool], None]:
+    def _draft(self, head: TunedHead, depth: int, branches: int) -> Callable[[], object]:
+        """All that a round of one row does beside the target's pass."""
         target, drafter = self._target, Drafter(head)
+        shape, cache = DynamicTree(depth, min(branches, len(head.vocabulary)), 8), KVCache(target.specs)
+        cache.reserve(1, shape.nodes)
         width = len(head.arch.taps) * head.arch.target_hidden_size
-        features = torch.ones(1, 32, width, dtype=target.dtype, device=target.device)
-        tokens, state = torch.zeros(1, 32, dtype=torch.long, device=target.device), head.fuse(features)
+        features = torch.ones(1, 2, width, dtype=target.dtype, device=target.device)
+        tokens, slots = torch.zeros(1, 2, dtype=torch.long, device=target.device), drafter.cache.slots(0, 1)
 
-        def run(size: int, first: bool) -> None:
-            start = head.fuse(features[:, :size]) if first else state[:, :size].clone()
-            head.logits(drafter.run(start, tokens[:, :size].clone(), causal(1, size, target.device))[1]).softmax(
-                -1
-            ).topk(1)
+        def run() -> None:
+            backlog = Backlog(features, tokens, None, slots, slots)
+            tree = drafter.draft(backlog, Tree.root(tokens[:, 0]), shape, depth, Sampler())
+            cache.compact(slots.lengths, tree.accept(tree.tokens)[0])
 
         return run
 

@@ -42,8 +42,8 @@ class Drafter:
             logits = sampler.steer(self.head.logits(output), self.head.vocabulary, level)
             probabilities, ids = logits.softmax(-1).topk(shape.branches)
             scores = (tree.scores.gather(1, frontier)[..., None] * shape.weigh(level, probabilities)).flatten(1)
-            tokens, before = self.head.vocabulary[ids.flatten(1)], tree.size
-            tree = tree.extend(tokens, frontier.repeat_interleave(shape.branches, 1), scores)
+            tokens, before = self.head.vocabulary.take(ids.flatten(1)), tree.size
+            tree = tree.extend(tokens, frontier[..., None].expand_as(ids).flatten(1), scores)
             if level + 1 == depth or (chosen := shape.expand(level, tree, scores)) is None:
                 break
             frontier, parents = before + chosen, chosen // shape.branches

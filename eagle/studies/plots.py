@@ -39,6 +39,9 @@ TITLES = {
     "predicted_speedup": "Predicted speed-up",
     "draft_ms": "Drafting per round (ms)",
     "training_tokens": "Training tokens",
+    "context": "Mean context (tokens)",
+    "decode.batch_size": "Batch size",
+    "decode.temperature": "Temperature",
     "head.hidden_size": "Head width",
 }
 
@@ -78,7 +81,7 @@ def _effect(runs: list[Run], x: str | None) -> Figure | None:
     keys = [key for key in ("acceptance_length", "speedup") if Estimate.of(runs, key)] or ["heldout_acceptance_length"]
     if not Estimate.of(runs, keys[0]):
         return None
-    along = x if x in runs[0].swept else _swept_number(runs)
+    along = x if x in runs[0].swept else "prompts.path" if x == "context" else _swept_number(runs)
     x = x or along
     values = {id(run): (run.results() | run.swept).get(x or "") for run in runs}
     if not x or not all(map(is_number, values.values())):

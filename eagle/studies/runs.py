@@ -4,6 +4,7 @@ import json
 import logging
 import os
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -36,6 +37,7 @@ class Run:
             "acceptance_length": metrics.get("acceptance_length"),
             "acceptance_length_low": length[0],
             "acceptance_length_high": length[1],
+            "context": (metrics.get("timing") or {}).get("context"),
             "draft_ms": metrics.get("draft_ms"),
             "tokens_per_second": metrics.get("tokens_per_second"),
             "speedup": measured,
@@ -97,6 +99,12 @@ def _tell_apart(runs: list[Run]) -> None:
     )
     counts = {key: Counter(json.dumps(run.settings[key]) for run in runs if key in run.settings) for key in keys}
     usual = {key: json.loads(found.most_common(1)[0][0]) for key, found in counts.items() if len(found) > 1}
+
+    def distinct(keys: Iterable[str]) -> int:
+        return len({json.dumps([run.settings.get(key) for key in keys]) for run in runs})
+
+    if distinct(usual.keys() - {"checkpoint"}) == distinct(usual):  # its kind or width says more than its path
+        usual.pop("checkpoint", None)
     for run in runs:
         run.swept = {key: run.settings.get(key) for key in usual}
     # Where settings change one at a time, a run is named by how it differs from the common one.

@@ -15,7 +15,7 @@ from eagle import DataConfig, Engine, HeadConfig, TrainConfig, train
 from eagle.data.capture import capture
 from eagle.data.store import Store
 from eagle.heads import Checkpoint, derive_architecture, new_head
-from eagle.training import loop
+from eagle.training import loop, objective
 from eagle.training.objective import Objective
 from eagle.training.priming import prime_attention
 from eagle.training.recipe import resolve_recipe
@@ -126,8 +126,32 @@ def test_a_store_from_another_target_is_refused(data, tmp_path):
 
 
 def test_settings_that_a_store_has_already_fixed_are_refused_not_ignored(target, data, tmp_path):
-    with pytest.raises(ValueError, match=r"data\.limit=5 cannot change the store"):
-        train(tmp_path, target, data=replace(data, limit=5), train=SHORT)
+    with pytest.raises(ValueError, match=r"data\.max_length=50 cannot change the store"):
+        train(tmp_path, target, data=replace(data, max_length=50), train=SHORT)
+
+
+def test_a_limit_takes_the_first_samples_of_a_store(target, data, tmp_path):
+    samples = [Store(data.path).train.read(index, ()) for index in range(5)]
+    supervised = [token for sample in samples for token, flag in zip(sample.tokens, sample.mask, strict=True) if flag]
+    assert Store(data.path, 5).train.token_counts(tiny.VOCAB).tolist() == [
+        supervised.count(n) for n in range(tiny.VOCAB)
+    ]
+    result = train(tmp_path, target, data=replace(data, limit=5), train=replace(SHORT, max_steps=None, epochs=2))
+    assert result.progress.tokens == 2 * len(supervised)
+
+
+def test_the_unroll_grows_in_equal_shares_of_the_run(target, data, tmp_path, monkeypatch):
+    lengths, unroll = [], objective.unroll
+    monkeypatch.setattr(objective, "unroll", lambda *given: lengths.append(given[3]) or unroll(*given))
+    train(tmp_path, target, data=data, train=replace(SHORT, max_steps=6, unroll=4, unroll_start=2))
+    assert lengths[:6] == [2, 2, 3, 3, 4, 4]
+
+
+def test_a_random_output_layer_owes_nothing_to_the_target_and_is_trained(target, data, tmp_path):
+    result = train(tmp_path, target, data=data, train=replace(SHORT, random_output=True))
+    rows = torch.stack([weights(tmp_path)["lm_head.weight"].flatten(), target.output.weight.flatten()])
+    assert rows.corrcoef()[0, 1].abs() < 0.2
+    assert Checkpoint(result.head).record["recipe"]["train_output"]
 
 
 def test_a_primed_head_copies_from_its_context_before_any_training():
