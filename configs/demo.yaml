@@ -11,15 +11,14 @@ defaults:
   - experiment: null
 
 # Writing data and training both run by the clock, so a slower machine gets a weaker head, not a longer wait.
-writing: 2.75
+writing: 1.5
 data:
   max_new_tokens: 128
-  batch_size: 64
-  shard_rows: 64
+  batch_size: 36
+  shard_rows: 108
 train:
-  minutes: 2
+  minutes: 3
   optimiser: muon
-  unroll: 2
   evaluations: 5
 prompts:
   limit: 12

@@ -6,6 +6,7 @@ and a run that was stopped after 2 of its 4 steps, with the losses of the unbrok
 
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -51,3 +52,20 @@ def test_a_version_1_run_continues_as_it_would_have(target, tmp_path):
     train(tmp_path / "run", target, data=DataConfig(path=str(V1 / "store")), train=RUN)
     losses = [json.loads(line)["loss"] for line in (tmp_path / "run" / "train_log.jsonl").read_text().splitlines()]
     assert losses == pytest.approx(load_file(V1 / "logits.safetensors")["losses"].tolist(), rel=1e-4)
+
+
+def test_a_version_1_run_keeps_that_releases_defaults_through_later_checkpoints(target, tmp_path):
+    shutil.copytree(V1 / "run", tmp_path / "run")
+    unset, file = {"unroll": None, "learning_rate": None}, next((tmp_path / "run").glob("state/*/progress.json"))
+    saved = json.loads(file.read_text())
+    saved["settings"]["train"] |= unset
+    file.write_text(json.dumps(saved))
+    for steps in (4, 6):
+        result = train(
+            tmp_path / "run",
+            target,
+            data=DataConfig(path=str(V1 / "store")),
+            train=replace(RUN, **unset, max_steps=steps),
+        )
+        (state,) = (json.loads(path.read_text()) for path in (tmp_path / "run").glob("state/*/progress.json"))
+        assert (result.progress.step, state["recipe"]["unroll"], state["recipe"]["learning_rate"]) == (steps, 3, 3e-3)

@@ -9,6 +9,7 @@ train:
   evaluations: 1
   optimiser: muon
   unroll: 3
+  learning_rate: 1.736e-3
 hydra:
   sweeper:
     params:

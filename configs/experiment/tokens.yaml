@@ -5,4 +5,4 @@ decode:
 hydra:
   sweeper:
     params:
-      train.max_steps: 40,120,300
+      train.max_steps: 30,80,240

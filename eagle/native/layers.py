@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from eagle.attention.layout import LayerSpec, Layout
 from eagle.native.product import DTYPES, PANEL
-from eagle.native.runtime import Rows, launch
+from eagle.native.runtime import Rows, empty, launch
 from eagle.native.steps import CONSTANTS, FRAMES, Op, table
 
 
@@ -36,7 +36,9 @@ class PackedLinear(nn.Module):
         panels = nn.functional.pad(weight.to(getattr(torch, dtype)), (0, 0, 0, padding)).unflatten(0, (-1, PANEL))
         # Plain attributes, which no cast or move of the model can take from under the steps that point at them.
         self.panels = panels.transpose(1, 2).contiguous()
-        self.start = nn.functional.pad(torch.zeros(len(weight)) if bias is None else bias, (0, padding)).contiguous()
+        self.start = nn.functional.pad(
+            weight.new_zeros(len(weight)) if bias is None else bias, (0, padding)
+        ).contiguous()
         self.bits, self.reused = 8 * self.panels.itemsize, lossy
 
     def step(self) -> dict[str, Any]:
@@ -53,7 +55,7 @@ class PackedLinear(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         if x.dtype != torch.float32 or x.shape[-1] != self.in_features:
             raise ValueError(f"a packed layer of {self.in_features} fp32 inputs was given {x.dtype} {tuple(x.shape)}")
-        out = torch.empty(*x.shape[:-1], len(self.start))
+        out = empty(*x.shape[:-1], len(self.start))
         launch(_alone(**self.step()), x.numel() // self.in_features, (x.contiguous(), out))
         return out if len(self.start) == self.out_features else out[..., : self.out_features]
 
@@ -74,7 +76,7 @@ def attention_step(spec: LayerSpec, heads: int, layer: int) -> dict[str, Any]:
 
 def attend(query: Tensor, keys: Tensor, values: Tensor, layout: Layout, spec: LayerSpec) -> Tensor:
     """The kernel `native`, as eagle.attention.kernels defines one."""
-    out, step = torch.empty(query.shape), attention_step(spec, query.shape[2], 0)
+    out, step = empty(*query.shape), attention_step(spec, query.shape[2], 0)
     caches = array("q", (keys.data_ptr(), values.data_ptr()))
     rows = Rows(caches, keys.shape[2], 0, layout.lengths, layout.visible.contiguous())
     launch(_alone(**step), query.shape[0] * query.shape[1], (query.contiguous(), out), rows)

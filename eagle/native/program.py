@@ -11,7 +11,7 @@ from torch.nn.modules.module import register_module_forward_hook
 
 from eagle.attention import CachedAttention, LayerSpec
 from eagle.native.recorder import Note, Recorder, storage
-from eagle.native.runtime import Rows, launch
+from eagle.native.runtime import Rows, empty, launch
 from eagle.native.simd import FLOAT
 from eagle.native.steps import ARGUMENTS, CONSTANTS, FRAMES, table
 
@@ -31,7 +31,7 @@ class Program:
         recorder = Recorder(inputs, specs)
         with torch.no_grad(), register_module_forward_hook(recorder.linear), recorder:
             results = function(recorder.attend, *inputs)
-        outputs = [torch.empty(result.shape) for result in results]
+        outputs = [empty(*result.shape) for result in results]
         for output, result in zip(outputs, results, strict=True):
             recorder.copy(output, result)
         notes = _needed(recorder.notes, outputs)
@@ -58,12 +58,12 @@ class Program:
         tokens = inputs[0].numel() // self._sizes[0]
         if [tensor.numel() for tensor in inputs] != [tokens * size for size in self._sizes]:
             raise ValueError(f"inputs of {self._sizes} numbers a token were expected: {[x.shape for x in inputs]}")
-        outputs = [torch.empty(1, tokens, *shape) for shape in self._shapes]
+        outputs = [empty(1, tokens, *shape) for shape in self._shapes]
         rows = None
         if attention:
             cache, layout = attention.cache, attention.layout
             rows = Rows(cache.addresses, cache.capacity, attention.first, layout.lengths, layout.visible.contiguous())
-        frames = torch.empty(tokens, self._frame // FLOAT)
+        frames = empty(tokens, self._frame // FLOAT)
         launch(self.steps, tokens, [frames, *(tensor.float().contiguous() for tensor in inputs), *outputs], rows)
         return outputs
 

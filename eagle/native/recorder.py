@@ -17,6 +17,7 @@ from torch.utils._pytree import tree_leaves
 
 from eagle.attention.layout import LayerSpec
 from eagle.native.layers import PackedLinear, attention_step
+from eagle.native.runtime import empty
 from eagle.native.steps import Op
 
 aten = torch.ops.aten
@@ -50,7 +51,7 @@ REWRITES: dict[Any, Callable] = {
     aten.sub: lambda a, b, alpha=1: a + b * -alpha,
     aten.silu: lambda x: x * x.sigmoid(),
     aten.tanh: lambda x: (x * 2).sigmoid() * 2 - 1,
-    aten.relu: lambda x: x.maximum(torch.zeros(())),
+    aten.relu: lambda x: x.maximum(torch.zeros((), dtype=x.dtype)),
     aten.gelu: _gelu,
     aten.pow: _power,
     aten.native_layer_norm: _layer_norm,
@@ -115,7 +116,7 @@ class Recorder(TorchDispatchMode):
     def attend(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         layer, spec = next(self._layers)
         with _disable_current_modes():
-            step, out = attention_step(spec, query.shape[2], layer), torch.zeros(query.shape)
+            step, out = attention_step(spec, query.shape[2], layer), torch.zeros_like(query).contiguous()
             self._note(Note({"a": self._dense(key), "b": self._dense(value)}, step | {"op": Op.REMEMBER}))
             self._note(Note({"out": out, "a": self._dense(query)}, step))
         return out
@@ -156,7 +157,7 @@ class Recorder(TorchDispatchMode):
             fields = {"rows": place.shape[0], "size": place.shape[1]}
             for number, source in enumerate(sources):
                 if source.stride(1) == 0 and source.shape[1] > 1:
-                    sources[number] = torch.empty(source.shape)
+                    sources[number] = empty(*source.shape)
                     self._note(Note({"out": sources[number], "a": source}, fields | {"op": Op.FILL}))
             self._note(Note({"out": place, "a": sources[0], "b": sources[1]}, fields | {"op": op}))
 
@@ -168,7 +169,7 @@ class Recorder(TorchDispatchMode):
     def _dense(self, tensor: Tensor) -> Tensor:
         if tensor.is_contiguous():
             return tensor
-        self.copy(dense := torch.empty(tensor.shape), tensor)
+        self.copy(dense := empty(*tensor.shape), tensor)
         return dense
 
     def _varies(self, tensor: Tensor) -> bool:

@@ -59,6 +59,11 @@ _work = _compile(hashlib.sha256(_sources).hexdigest())
 _parallel = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 4)(("GOMP_parallel", ctypes.CDLL(None)))
 
 
+def empty(*shape: int) -> Tensor:
+    """For kernels to write to, whatever torch's default dtype and device have been set to."""
+    return torch.empty(shape, dtype=torch.float32, device="cpu")
+
+
 class Rows(NamedTuple):
     """What attention steps need to know of a pass over a cache."""
 

@@ -79,7 +79,7 @@ class Trainer:
                 self._log(record)
                 report(1 if progress.finished else share, self._summary())
                 if progress.finished or stop or progress.seconds - saved >= train.save_minutes * 60:
-                    self.folder.save(self.optimiser.accelerator, progress, self.settings, ranks)
+                    self.folder.save(self.optimiser.accelerator, progress, self.settings, self.objective.recipe, ranks)
                     saved = progress.seconds
                 if stop and not progress.finished:
                     raise KeyboardInterrupt(f"Stopped and saved at step {progress.step}; the same command continues.")

@@ -22,9 +22,9 @@ class Recipe:
 
 def resolve_recipe(train: TrainConfig, arch: Architecture) -> Recipe:
     if arch.kind == "eagle1":
-        unroll, losses, noise = 1, {"regression": 1.0, "soft_ce": 0.1}, 0.2
+        unroll, losses, noise, rate = 1, {"regression": 1.0, "soft_ce": 0.1}, 0.2, 1.0
     else:
-        unroll, losses, noise = 3, {"soft_ce": 1.0}, 0.0
+        unroll, losses, noise, rate = 2, {"soft_ce": 1.0}, 0.0, 0.5
     losses = {name: weight for name, weight in (train.losses or losses).items() if weight}
     known = [*TOKEN_LOSSES, *FEATURE_LOSSES]
     if not losses or losses.keys() - known or min(losses.values()) < 0:
@@ -44,7 +44,7 @@ def resolve_recipe(train: TrainConfig, arch: Architecture) -> Recipe:
         unroll=len(step_weights),
         losses=losses,
         noise=noise if train.noise is None else train.noise,
-        learning_rate=train.learning_rate or min(3e-3, 1.0 / arch.hidden_size),
+        learning_rate=train.learning_rate or rate * min(3e-3, 1 / arch.hidden_size),
         train_output=train_output,
         step_weights=step_weights,
     )

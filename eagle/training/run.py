@@ -25,7 +25,7 @@ from eagle.training.loop import Trainer
 from eagle.training.objective import Objective
 from eagle.training.optimiser import Optimiser, compute_dtype, start_accelerator
 from eagle.training.priming import PRIMING_TOKENS, prime_attention
-from eagle.training.recipe import DEFAULT_EPOCHS, resolve_recipe
+from eagle.training.recipe import DEFAULT_EPOCHS
 from eagle.training.state import Progress, RunFolder
 
 log = logging.getLogger(__name__)
@@ -79,7 +79,7 @@ def run_job(out: str | Path, job: Job, load: Callable[[], Target] | None = None,
     loader = Loader(store, loaded, arch.taps, job.data.max_rejects)
     module = _first_head(job, arch, loader)
     objective = Objective(
-        module, loaded, resolve_recipe(job.train, module.arch), compute_dtype(job.train.precision, loaded.device)
+        module, loaded, folder.recipe(job.train, module.arch), compute_dtype(job.train.precision, loaded.device)
     )
     _announce(objective, store)
 

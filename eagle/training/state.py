@@ -1,17 +1,20 @@
 """A run's folder: its settings, and checkpoints from which it continues exactly."""
 
 import shutil
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from accelerate import Accelerator
 
+from eagle.config import TrainConfig
 from eagle.files import atomic, changed_settings, check_version, read_json, write_json
+from eagle.heads import Architecture
 from eagle.ranks import Ranks
+from eagle.training.recipe import Recipe, resolve_recipe
 
-VERSION = 1
+VERSION = 2
 LIMITS = ("max_steps", "minutes", "epochs")
 FREE = ("save_minutes", "gradient_checkpointing")  # settings that change no weight
 
@@ -42,8 +45,7 @@ class RunFolder:
     def open(self, settings: dict[str, Any]) -> Progress:
         """Where the run stands. Other settings than it began with are refused, but a finished run may grow."""
         if latest := self.latest():
-            saved = read_json(latest / "progress.json")
-            check_version(saved.get("format_version"), VERSION, latest)
+            saved = self._read(latest)
             progress, before = Progress(**saved["progress"]), saved["settings"]
         elif not self.head.exists():
             return Progress()
@@ -60,13 +62,32 @@ class RunFolder:
         progress.finished &= old == new
         return progress
 
+    def recipe(self, train: TrainConfig, arch: Architecture) -> Recipe:
+        """A run keeps the recipe that it began with, whatever a later release's defaults are."""
+        if not (latest := self.latest()):
+            return resolve_recipe(train, arch)
+        if (saved := self._read(latest))["format_version"] > 1:
+            return Recipe(**saved["recipe"])
+        # Version 1 did not record it. These were its defaults.
+        unroll = train.unroll or (3 if arch.kind == "eagle3" and not train.step_weights else None)
+        rate = train.learning_rate or min(3e-3, 1 / arch.hidden_size)
+        return resolve_recipe(replace(train, unroll=unroll, learning_rate=rate), arch)
+
+    def _read(self, state: Path) -> dict[str, Any]:
+        saved = read_json(state / "progress.json")
+        if saved.get("format_version") != 1:
+            check_version(saved.get("format_version"), VERSION, state)
+        return saved
+
     def begin(self, settings: dict[str, Any], progress: Progress) -> None:
         write_json(self.path / "run.json", settings)
         if self.log.exists():  # a killed run has logged steps past its checkpoint, which are about to be taken again
             with atomic(self.log) as scratch, self.log.open() as old, scratch.open("w") as new:
                 new.writelines(islice(old, progress.step))
 
-    def save(self, accelerator: Accelerator, progress: Progress, settings: dict[str, Any], ranks: Ranks) -> None:
+    def save(
+        self, accelerator: Accelerator, progress: Progress, settings: dict[str, Any], recipe: Recipe, ranks: Ranks
+    ) -> None:
         latest = self.latest()
         folder = self._states / f"{int(latest.name) + 1 if latest else 0:06}"
         ranks.wait()
@@ -74,7 +95,7 @@ class RunFolder:
         ranks.wait()
         if ranks.main:
             record = {"format_version": VERSION, "progress": asdict(progress), "settings": settings}
-            write_json(folder / "progress.json", record)
+            write_json(folder / "progress.json", record | {"recipe": asdict(recipe)})
             for old in self._states.iterdir():
                 if old != folder and old.name.isdigit():
                     shutil.rmtree(old)

@@ -115,3 +115,14 @@ def test_the_kernels_for_avx2_give_the_same_tokens(tmp_path):
     """
     settings = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma,+f16c", "NUMBA_CACHE_DIR": str(tmp_path)}
     subprocess.run([sys.executable, "-c", code], env=environment(**settings), cwd=ROOT, check=True)
+
+
+def test_torchs_default_dtype_does_not_change_what_the_kernels_write_to():
+    weight, x = torch.randn(8, 8), torch.randn(1, 3, 8)
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        layer = PackedLinear(weight, None)
+        (found,) = Program(lambda _, x: [layer(x).relu() * x[..., :1]], [x[:, :1]])(None, x)
+    finally:
+        torch.set_default_dtype(torch.float32)
+    torch.testing.assert_close(found, (x @ weight.T).relu() * x[..., :1])

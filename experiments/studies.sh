@@ -1,0 +1,63 @@
+#!/usr/bin/env bash
+# Every study of README.md, on one store. Run it again to continue: experiments/studies.sh DATA [STUDY ...]
+# DATA is a folder with mt_bench.jsonl and spec_bench.jsonl, as published.
+set -euo pipefail
+data=$1 && shift
+runs=${RUNS:-runs} results=$(dirname "$0")/results
+store=$runs/hour/store  # from train/recipe/smollm2-hour.yaml
+
+mkdir -p "$runs"
+awk 'NR % 5 == 1' "$data/mt_bench.jsonl" > "$runs/mt_bench_16.jsonl"
+mt_bench=(prompts.path="$runs/mt_bench_16.jsonl" prompts.turns=1 decode.max_new_tokens=128)
+
+# Two runs at a time, each alone on a core.
+train() { OMP_NUM_THREADS=1 drafthead sweep data.path="$store" evaluate=false hydra/launcher=joblib hydra.launcher.n_jobs=2 "$@"; }
+measure() { drafthead sweep data.path="$store" "${mt_bench[@]}" "$@"; }
+report() { drafthead report runs="$runs/$1" out="$results/$1" "${@:2}"; }
+# The width study's two heads of full width, which have had equal training.
+heads() { grep -l '"hidden_size": 576' "$runs"/width/head-*/run.json | xargs grep -l '"seed": 0' | xargs dirname | paste -sd,; }
+
+width() {
+  for step in train measure; do
+    $step experiment=width out="$runs/width"
+    $step experiment=width head=eagle3 head.hidden_size=384 seed=1,2 out="$runs/width"
+  done
+  report width
+}
+trees() { measure experiment=trees checkpoint="$(heads)" out="$runs/trees" && report trees; }
+batches() {
+  awk 'NR % 5 < 2' "$data/mt_bench.jsonl" > "$runs/mt_bench_32.jsonl"
+  measure experiment=batches checkpoint="$(heads)" prompts.path="$runs/mt_bench_32.jsonl" decode.max_new_tokens=64 out="$runs/batches"
+  report batches
+}
+temperatures() { measure experiment=temperatures checkpoint="$(heads)" out="$runs/temperatures" && report temperatures; }
+contexts() {
+  for category in qa summarization; do
+    grep -m 8 "\"category\": \"$category\"" "$data/spec_bench.jsonl" > "$runs/$category.jsonl"
+  done
+  measure checkpoint="$(heads)" prompts.path="$runs/qa.jsonl,$runs/summarization.jsonl" out="$runs/contexts"
+  report contexts x=context
+}
+recipe() { train experiment=recipe out="$runs/recipe" && report recipe; }
+rates() {
+  train train.minutes=2 train.evaluations=1 train.unroll=3 train.learning_rate=9e-4 out="$runs/rates"
+  train train.minutes=5 train.evaluations=1 train.learning_rate=9e-4 train.unroll=2 train.optimiser=adamw,muon out="$runs/rates"
+  train train.minutes=5 train.evaluations=1 train.learning_rate=9e-4 train.unroll=3 train.optimiser=muon out="$runs/rates"
+  report rates
+}
+published() {
+  train experiment=published_eagle3 train.minutes=2 train.evaluations=1 train.learning_rate=5e-4,1.5e-3,4e-3 out="$runs/published"
+  train experiment=published_eagle3 train.minutes=20 train.evaluations=4 train.learning_rate=1.5e-3 out="$runs/published"
+  train train.minutes=2 train.evaluations=1 out="$runs/published"
+  report published
+}
+split() {  # a core writes a conversation in 0.45 s, so each of these takes three minutes in all
+  for pair in 100:2.25 200:1.5 300:0.75; do
+    train data.limit="${pair%:*}" train.minutes="${pair#*:}" train.evaluations=1 train.unroll=3 train.learning_rate=1.736e-3 out="$runs/split"
+  done
+  report split
+}
+tokens() { train experiment=tokens out="$runs/tokens" && report tokens x=training_tokens; }
+
+[ $# -gt 0 ] || set -- recipe rates published split tokens width trees batches temperatures contexts
+for study in "$@"; do "$study"; done
