@@ -258,9 +258,8 @@ class Serve(Decoding):
             if broken:
                 raise ValueError(message)
         six, stop = ":" in self.host, threading.Event()
-        with socket.create_server(
-            (self.host, self.port), family=socket.AF_INET6 if six else socket.AF_INET
-        ) as listener:
+        family = socket.AF_INET6 if six else socket.AF_INET
+        with socket.create_server((self.host, self.port), family=family) as listener:
             from eagle.serving.server import serve
 
             engine = self.engine()

@@ -236,6 +236,10 @@ class DecodeConfig(Section):
             self._check("paths", self.mode == "static_tree", "left out unless decode=static_tree")
             _check_paths(self.paths)
 
+    def plain(self) -> "DecodeConfig":
+        """The same text with no draft of any kind."""
+        return replace(self, mode="plain", paths=None, lookup=False)
+
 
 def _check_paths(paths: list[Any]) -> None:
     if not 0 < len(paths) < MAX_NODES:

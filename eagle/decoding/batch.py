@@ -72,7 +72,7 @@ class Batch:
         looked_up = self.settings.lookup_tokens if self.lookup else 0
         filled, static, backlog, branch = list(rows), None, None, None
         if self.static:
-            filled += rows[-1:] * (padded_rows(len(rows)) - len(rows))
+            filled += [rows[-1]] * (padded_rows(len(rows)) - len(rows))
             static = len(filled), max(self.shape.depth, looked_up) + 1
             for cache in self.caches:
                 cache.reserve(len(filled), max(cache.lengths) + self.shape.scratch + 2 * static[1])
@@ -80,9 +80,8 @@ class Batch:
             depth = min(depth, max(row.room for row in rows) - 1)
         if self.drafter and depth:
             for slot, row in enumerate(rows):
-                if self.cache.lengths[slot] - self.drafter.cache.lengths[slot] > (
-                    static[1] if static else LONG_BACKLOG
-                ):
+                unread = self.cache.lengths[slot] - self.drafter.cache.lengths[slot]
+                if unread > (static[1] if static else LONG_BACKLOG):
                     self.drafter.catch_up(row, slot)
             backlog = self.drafter.take(rows, 0, static)
         if self.lookup and (proposed := self.lookup.propose(filled, looked_up, self.static)):

@@ -61,7 +61,8 @@ class Drafter:
     def read(self, backlog: Backlog) -> tuple[Tensor, Tensor]:
         """Returns `run` at each row's last feature."""
         features, tokens, last, before, _ = backlog
-        state, output = self.run(self.head.fuse(features), tokens, causal(*tokens.shape, tokens.device), before)
+        visible = causal(len(tokens), tokens.shape[1], tokens.device)
+        state, output = self.run(self.head.fuse(features), tokens, visible, before)
         if last is None:
             return state[:, -1:], output[:, -1:]
         each = torch.arange(len(last), device=last.device)[:, None]
@@ -77,11 +78,8 @@ class Drafter:
         features = unread[0].new_zeros(number, size, unread[0].shape[-1])
         for slot, (row, count) in enumerate(zip(rows, counts, strict=True)):
             start = self.cache.lengths[first + slot] + 1
-            tokens[slot][:count], features[slot, :count], row.unread = (
-                row.tokens[start : start + count],
-                unread[slot],
-                [],
-            )
+            tokens[slot][:count], features[slot, :count] = row.tokens[start : start + count], unread[slot]
+            row.unread = []
         self.cache.advance(first, counts)
         last = [[count - 1] for count in counts] + [[0]] * (number - len(rows))
         padded = upload(last, device) if static or min(counts) < size else None

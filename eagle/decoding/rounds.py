@@ -1,7 +1,6 @@
 """The round itself: draft, verify, commit. It is all tensors, and leaves the rows' text to `Batch`."""
 
 import time
-from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
@@ -71,7 +70,7 @@ class Clock:
     """Where the time goes. On a GPU, `waits` makes each phase's work count towards that phase."""
 
     def __init__(self, waits: torch.device | None = None) -> None:
-        self.seconds: dict[str, float] = Counter(dict.fromkeys(("prefill", "draft", "verify", "commit"), 0.0))
+        self.seconds: dict[str, float] = dict.fromkeys(("prefill", "draft", "verify", "commit"), 0.0)
         self._waits, self._last = waits, 0.0
 
     def start(self) -> None:
@@ -81,7 +80,7 @@ class Clock:
         if self._waits:
             torch.cuda.synchronize(self._waits)
         before, self._last = self._last, time.perf_counter()
-        self.seconds[phase] += self._last - before
+        self.seconds[phase] = self.seconds.get(phase, 0.0) + self._last - before
 
 
 class Workspace:

@@ -54,7 +54,7 @@ class Sampler(NamedTuple):
 
     penalty: Tensor | None = None
     seen: Tensor | None = None  # [B, V], for the penalty
-    temperature: Tensor | None = None
+    temperature: Any = None  # with `seeds` and `first`, None where every row is greedy
     seeds: Any = None
     first: Any = None  # the position after the root
     top_k: Tensor | None = None

@@ -26,7 +26,7 @@ class Shape:
 
     def signature(self) -> Hashable:
         """Equal for rounds that do the same operations, and so can share a CUDA graph."""
-        return type(self), self.depth, self.branches, self.scratch
+        return type(self).__name__, self.depth, self.branches, self.scratch
 
     def begin(self, rows: Sequence[Row]) -> int:
         """How many levels to draft at most in this round."""

@@ -41,7 +41,7 @@ def time_rounds(engine: Engine, context: int, rows: int | None = None) -> Timing
         raise ValueError(f"context={context} must be from 1 to {room - 1}, for this target and draft")
     decode = replace(engine.settings, lookup=False, stop=[], max_new_tokens=engine.target.max_positions)
     decode = replace(decode, batch_size=rows or decode.batch_size)
-    ways = [_filled(engine, settings, context) for settings in (replace(decode, mode="plain", paths=None), decode)]
+    ways = [_filled(engine, settings, context) for settings in (decode.plain(), decode)]
     times: list[list[float]] = [[], []]
     for _ in range(TURNS):
         for scheduler, found in zip(ways, times, strict=True):

@@ -26,5 +26,5 @@ def commit() -> str | None:
     if (root / ".git").exists() and shutil.which("git"):
         command = ["git", "-C", str(root), "describe", "--always", "--dirty", "--abbrev=12", "--exclude=*"]
         return subprocess.run(command, capture_output=True, text=True).stdout.strip() or None
-    origins = (json.loads(found.read_text("direct_url.json") or "{}") for found in distributions(name="drafthead"))
-    return next(origins, {}).get("vcs_info", {}).get("commit_id")
+    origin = next((found.read_text("direct_url.json") for found in distributions(name="drafthead")), None)
+    return json.loads(origin or "{}").get("vcs_info", {}).get("commit_id")

@@ -36,9 +36,8 @@ class PackedLinear(nn.Module):
         panels = nn.functional.pad(weight.to(getattr(torch, dtype)), (0, 0, 0, padding)).unflatten(0, (-1, PANEL))
         # Plain attributes, which no cast or move of the model can take from under the steps that point at them.
         self.panels = panels.transpose(1, 2).contiguous()
-        self.start = nn.functional.pad(
-            weight.new_zeros(len(weight)) if bias is None else bias, (0, padding)
-        ).contiguous()
+        start = weight.new_zeros(len(weight)) if bias is None else bias
+        self.start = nn.functional.pad(start, (0, padding)).contiguous()
         self.bits, self.reused = 8 * self.panels.itemsize, lossy
 
     def step(self) -> dict[str, Any]:

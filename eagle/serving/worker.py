@@ -7,7 +7,6 @@ import threading
 import time
 from collections.abc import AsyncIterator
 from contextlib import suppress
-from dataclasses import replace
 
 from eagle.decoding import Engine, Update
 from eagle.decoding.scheduler import Scheduler
@@ -109,8 +108,8 @@ class Worker:
         self._jobs.add(job)
         self._owners |= {id(row.generation): job for row in job.rows}
         if job.plain not in self._schedulers:
-            plain = {"mode": "plain", "lookup": False, "paths": None} if job.plain else {}
-            self._schedulers[job.plain] = self.engine.scheduler(replace(self.engine.settings, **plain))
+            settings = self.engine.settings
+            self._schedulers[job.plain] = self.engine.scheduler(settings.plain() if job.plain else settings)
         self._schedulers[job.plain].waiting.extend(job.rows)
 
     def _deliver(self, job: Job, update: Update, ended: bool) -> None:

@@ -83,7 +83,7 @@ def _effect(runs: list[Run], x: str | None) -> Figure | None:
         return None
     along = x if x in runs[0].swept else "prompts.path" if x == "context" else _swept_number(runs)
     x = x or along
-    values = {id(run): (run.results() | run.swept).get(x or "") for run in runs}
+    values: dict[int, Any] = {id(run): (run.results() | run.swept).get(x or "") for run in runs}
     if not x or not all(map(is_number, values.values())):
         return _rows(runs, keys)
     figure = Figure((3.4 * len(keys) + 0.2, 3.1))
@@ -102,7 +102,7 @@ def _effect(runs: list[Run], x: str | None) -> Figure | None:
         axes.set(xlabel=TITLES.get(x, x), ylabel=TITLES[key])
         if key == "speedup":
             axes.axhline(1, color="grey", linestyle=":", linewidth=1)
-    return _with_legend(figure, "lower center", 2) if len(series) > 1 else figure
+    return _with_legend(figure, "outside lower center", 2) if len(series) > 1 else figure
 
 
 def _rows(runs: list[Run], keys: list[str]) -> Figure:
@@ -151,9 +151,8 @@ def _scatter(runs: list[Run], x: str, y: str) -> Figure | None:
     axes = figure.subplots()
     for number, (label, repeats) in enumerate(_grouped(runs, lambda run: run.label).items()):
         if (across := Estimate.of(repeats, x)) and (up := Estimate.of(repeats, y)):
-            axes.errorbar(
-                across.mean, up.mean, up.error, **_look(number) | {"linestyle": ""}, label=label, elinewidth=0.8
-            )
+            look: dict[str, Any] = _look(number) | {"linestyle": ""}
+            axes.errorbar(across.mean, up.mean, up.error, **look, label=label, elinewidth=0.8)
     axes.set(xlabel=TITLES[x], ylabel=TITLES[y])
     return _with_legend(figure)
 
@@ -219,11 +218,11 @@ def _scale(axes: Axes, values: list[float]) -> None:
     axes.xaxis.set_major_formatter(EngFormatter(sep="") if max(values) >= 1e4 else "{x:g}")
 
 
-def _with_legend(figure: Figure, place: str = "right upper", columns: int = 1) -> Figure | None:
+def _with_legend(figure: Figure, place: Any = "outside right upper", columns: int = 1) -> Figure | None:
     """None if nothing was drawn."""
     handles, labels = figure.axes[0].get_legend_handles_labels()
     if not handles:
         return None
-    figure.legend(handles, [fill(label, 44) for label in labels], loc=f"outside {place}", ncols=columns)  # type: ignore[arg-type]
+    figure.legend(handles, [fill(label, 44) for label in labels], loc=place, ncols=columns)
     figure.set_figheight(max(figure.get_figheight(), 0.22 * sum(1 + len(label) // 44 for label in labels) / columns))
     return figure

@@ -83,11 +83,12 @@ def _read(path: Path, name: str) -> tuple[Run, Path]:
         # A run that is going, or was killed, may end in half a line.
         lines = [json.loads(line) for line in file.read_bytes().splitlines() if line.rstrip().endswith(b"}")]
         curve = [line for line in lines if line.get("heldout_acceptance_length")]
-    settings = {}
+    settings: dict[str, Any] = {}
     for section, values in found.items():
-        settings |= (
-            {f"{section}.{key}": v for key, v in values.items()} if isinstance(values, dict) else {section: values}
-        )
+        if isinstance(values, dict):
+            settings |= {f"{section}.{key}": value for key, value in values.items()}
+        else:
+            settings[section] = values
     if metrics.get("head"):
         settings |= {f"head.{key}": metrics["head"][key] for key in ("kind", "hidden_size")}
     return Run(name, settings, metrics, curve), training

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
 from types import FunctionType
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -80,7 +80,7 @@ def compile_modules(modules: Iterable[nn.Module], run: Callable[[int], object]) 
     for module in modules:
         for packed in module.modules():
             if hasattr(packed, "panels"):
-                packed.forward = partial(_opaque_linear, _make_handle(packed.forward), packed.out_features)
+                packed.forward = partial(_opaque_linear, _make_handle(packed.forward), cast(int, packed.out_features))
         module.forward = partial(compiled, module.forward)
     run(1)  # one token is a graph of its own; the second size makes the general one
     run(7)
