@@ -1,15 +1,17 @@
-"""Progress on the terminal, or as occasional lines where output goes to a log."""
+"""Text and progress on the terminal. Where output goes to a log, progress is an occasional line."""
 
 import logging
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
 log = logging.getLogger(__name__)
-console = Console(stderr=True, markup=False, highlight=False)
+literal_console = partial(Console, markup=False, highlight=False, emoji=False)  # users' text stays text
+console = literal_console(stderr=True)
 
 LINE_SECONDS = 30
 

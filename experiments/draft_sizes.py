@@ -9,7 +9,7 @@ from collections import Counter
 from typing import Any
 
 from eagle import Engine, PromptsConfig
-from eagle.evaluation.metrics import acceptance_length
+from eagle.decoding import acceptance_length
 from eagle.evaluation.prompts import Prompts
 from eagle.heads import new_head
 

@@ -29,8 +29,8 @@ from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerF
 from eagle import DataConfig, DecodeConfig, Engine, HeadConfig, TargetConfig, TrackerConfig, TrainConfig, train
 from eagle.attention import CachedAttention, KVCache, LayerSpec, UnrollAttention, choose_kernel
 from eagle.data.samples import Sample
+from eagle.decoding import acceptance_length
 from eagle.evaluation.cost_model import time_rounds
-from eagle.evaluation.metrics import acceptance_length
 from eagle.evaluation.provenance import hardware
 from eagle.heads import Checkpoint, derive_architecture, new_head
 from eagle.target import Target

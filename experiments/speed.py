@@ -25,9 +25,9 @@ from eagle import DataConfig, Engine, PromptsConfig
 from eagle.attention import CachedAttention, KVCache, causal
 from eagle.data.conversations import Rejects
 from eagle.data.writer import Writer
-from eagle.decoding import Generation
+from eagle.decoding import Generation, acceptance_length
 from eagle.evaluation.baseline import StockGenerate
-from eagle.evaluation.metrics import acceptance_length, loops
+from eagle.evaluation.metrics import loops
 from eagle.evaluation.prompts import Prompts
 from eagle.evaluation.provenance import hardware
 

@@ -2,9 +2,8 @@
 
 from itertools import islice
 
-from rich.console import Console
-
 from eagle.config import DataConfig, TargetConfig
+from eagle.console import literal_console
 from eagle.data.conversations import Rejects
 from eagle.data.mixing import read_mix, sources
 from eagle.data.samples import coloured
@@ -26,7 +25,7 @@ def preview(target: TargetConfig, data: DataConfig, rows: int, seed: int = 0) ->
         conversations = given if sources(data) else writer.prompts("sample", rows, seed)
         chat, samples = writer.target.chat, writer.write(conversations, seed, False, rejects)
         rejects.check(1)
-    console = Console(markup=False, highlight=False, emoji=False)
+    console = literal_console()
     for sample in samples:
         console.print(f"{sample.origin}: {sum(sample.mask)} of {len(sample.mask)} tokens supervised", style="bold")
         console.print(coloured(sample, chat), "", sep="\n", soft_wrap=True)

@@ -90,9 +90,8 @@ class Split:
         for number, path in enumerate(self.paths):
             with open_shard(path) as shard:
                 used = slice(self.lengths[self._places[:, 0] == number].sum())
-                counts += shard.get_tensor("tokens")[used][shard.get_tensor("mask")[used]].bincount(
-                    minlength=vocab_size
-                )
+                tokens, mask = shard.get_tensor("tokens")[used], shard.get_tensor("mask")[used]
+                counts += tokens[mask].bincount(minlength=vocab_size)
         return counts
 
 

@@ -1,5 +1,6 @@
 """One prompt on its way through the engine, and what it leaves."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -24,6 +25,11 @@ class Round(NamedTuple):
         return self.head + self.lookup
 
 
+def acceptance_length(rounds: Sequence[Round]) -> float:
+    """1 + accepted draft tokens / verification rounds, pooled."""
+    return 1 + sum(round_.accepted for round_ in rounds) / max(len(rounds), 1)
+
+
 @dataclass
 class Generation:
     prompt_ids: list[int]
@@ -36,7 +42,7 @@ class Generation:
 
     @property
     def acceptance_length(self) -> float:
-        return 1 + sum(round_.accepted for round_ in self.rounds) / max(len(self.rounds), 1)
+        return acceptance_length(self.rounds)
 
 
 @dataclass

@@ -12,10 +12,10 @@ from eagle.attention import KVCache
 from eagle.config import PromptsConfig
 from eagle.console import progress
 from eagle.data.answers import answer
-from eagle.decoding import Engine, Generation
+from eagle.decoding import Engine, Generation, acceptance_length
 from eagle.decoding.prefixes import common_length
 from eagle.evaluation.cost_model import time_rounds
-from eagle.evaluation.metrics import acceptance_length, acceptance_metrics, interval, ratio_interval
+from eagle.evaluation.metrics import acceptance_metrics, interval, ratio_interval
 from eagle.evaluation.prompts import Prompts
 from eagle.evaluation.provenance import commit, hardware
 from eagle.evaluation.race import Race, Turn

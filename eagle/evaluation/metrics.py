@@ -8,14 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from eagle.decoding import Generation, Round
+from eagle.decoding import Generation, Round, acceptance_length
 
 LOOP_SPAN, LOOP_REPEATS = 12, 3
-
-
-def acceptance_length(rounds: Sequence[Round]) -> float:
-    """1 + accepted draft tokens / verification rounds, pooled."""
-    return 1 + sum(round_.accepted for round_ in rounds) / max(len(rounds), 1)
 
 
 def ratio_interval(pairs: Sequence[tuple[float, float]]) -> list[float] | None:

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from rich import box
-from rich.console import Console
 from rich.table import Table
 
+from eagle.console import literal_console
 from eagle.decoding import Engine
 from eagle.evaluation.cost_model import Timing
 from eagle.evaluation.provenance import hardware
@@ -14,7 +14,7 @@ from eagle.heads.build import describe_head
 
 
 def show(metrics: dict[str, Any]) -> None:
-    console = Console(markup=False, highlight=False, emoji=False)
+    console = literal_console()
     summary = Table(box=box.SIMPLE, show_header=False)
     for row in _summary(metrics):
         summary.add_row(*row)
@@ -51,7 +51,7 @@ def show_timing(timing: Timing, engine: Engine) -> None:
         if length <= depth + 1:
             table.add_row(f"Speed-up at {length:g}", f"{timing.speedup(length):.2f}x")
     table.add_row("Hardware", hardware(engine.target.device))
-    Console(markup=False, highlight=False, emoji=False).print(table)
+    literal_console().print(table)
 
 
 def _summary(m: dict[str, Any]) -> Iterator[tuple[str, str]]:

@@ -107,10 +107,8 @@ def _attend_lanes(job: Any, step: Any, row: int, head: int, first: int, scratch:
 
     for start in range(begin, end, CHUNK):
         slots = min(CHUNK, end - start)
-        keys, values = (
-            _entries(job, step, 0, row, head) + start * width,
-            _entries(job, step, 1, row, head) + start * width,
-        )
+        keys = _entries(job, step, 0, row, head) + start * width
+        values = _entries(job, step, 1, row, head) + start * width
         for at in range(0, slots, TILE_ROWS):
             ahead = ((keys + (at + 3 * TILE_ROWS) * width, TILE_ROWS * FLOAT), (values + at * width, TILE_ROWS * FLOAT))
             out, a = (scores + at * VECTOR, VECTOR), (keys + at * width, width, FLOAT)

@@ -156,8 +156,7 @@ def make_tile(width: int, dtype: str = "float32", keep: bool = True) -> Any:
     out and start are [rows, width], a is [rows, depth] and b is [depth, width] in `dtype`; rows is at most
     TILE_ROWS. Each is (address, row stride), and a also has a column stride. Each step along the depth
     prefetches from the streams in `ahead`, each (address, stride); unless `keep`, past the larger caches.
-    Sums are fp32, in order of depth, so a
-    row's result does not depend on the rows beside it.
+    Sums are fp32, in order of depth, so a row's result does not depend on the rows beside it.
     """
     vector = ir.VectorType(_F32, width)
 

@@ -5,11 +5,12 @@ import re
 import time
 from contextlib import suppress
 
-from rich.console import Console, Group
+from rich.console import Group
 from rich.live import Live
 from rich.text import Text
 
 from eagle.console import console as status_console
+from eagle.console import literal_console
 from eagle.decoding import Engine, Generation
 from eagle.decoding.prefixes import Prefixes
 from eagle.target.chat import Message
@@ -24,7 +25,7 @@ DRAW_SECONDS = 0.05
 class Conversation:
     def __init__(self, engine: Engine, system: str | None = None, seed: int = 0) -> None:
         self.engine, self.seed = engine, seed
-        self.console = Console(markup=False, highlight=False, emoji=False)
+        self.console = literal_console()
         self._system: list[Message] = [{"role": "system", "content": system}] if system else []
         self._turns: list[Message] = []
         self._prefixes = Prefixes(0)  # keeps the latest alone

@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from rich import box
-from rich.console import Console
 from rich.table import Table
 
+from eagle.console import literal_console
 from eagle.studies.plots import draw
 from eagle.studies.runs import Run, find_runs, shown
 
@@ -39,7 +39,7 @@ def report(runs: str | Path, out: str | Path, x: str | None = None) -> list[Path
         column.overflow = "fold"
     for row in rows:
         table.add_row(*row)
-    console = Console(markup=False, highlight=False, emoji=False)
+    console = literal_console()
     console.width = console.width if console.is_terminal else 200
     console.print(table)
 

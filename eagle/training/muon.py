@@ -1,4 +1,4 @@
-"""Muon: momentum whose update for each matrix is orthogonalised. It learns faster than AdamW in short runs."""
+"""Muon: momentum whose update for each matrix is orthogonalised. It learns more from each token than AdamW."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -20,10 +20,8 @@ class Muon(torch.optim.Optimizer):
     def step(self, closure: Any = None) -> Any:
         for group in self.param_groups:
             for matrix in group["params"]:
-                state = self.state[matrix]
-                average = state.setdefault("average", torch.zeros_like(matrix)).lerp_(
-                    matrix.grad, 1 - group["momentum"]
-                )
+                average = self.state[matrix].setdefault("average", torch.zeros_like(matrix))
+                average.lerp_(matrix.grad, 1 - group["momentum"])
                 update = orthogonalise(matrix.grad.lerp(average, group["momentum"]).to(self.dtype))
                 matrix.mul_(1 - group["lr"] * group["weight_decay"])
                 # This scale gives the update about the size of AdamW's, whatever the shape.
