@@ -48,7 +48,6 @@ rates() {
 published() {
   train experiment=published_eagle3 train.minutes=2 train.evaluations=1 train.learning_rate=5e-4,1.5e-3,4e-3 out="$runs/published"
   train experiment=published_eagle3 train.minutes=20 train.evaluations=4 train.learning_rate=1.5e-3 out="$runs/published"
-  train train.minutes=2 train.evaluations=1 out="$runs/published"
   report published
 }
 split() {  # a core writes a conversation in 0.45 s, so each of these takes three minutes in all
