@@ -8,34 +8,33 @@ store=$runs/hour/store  # from train/recipe/smollm2-hour.yaml
 
 mkdir -p "$runs"
 awk 'NR % 5 == 1' "$data/mt_bench.jsonl" > "$runs/mt_bench_16.jsonl"
-mt_bench=(prompts.path="$runs/mt_bench_16.jsonl" prompts.turns=1 decode.max_new_tokens=128)
+awk 'NR % 5 < 2' "$data/mt_bench.jsonl" > "$runs/mt_bench_32.jsonl"
 
 # Two runs at a time, each alone on a core.
 train() { OMP_NUM_THREADS=1 drafthead sweep data.path="$store" evaluate=false hydra/launcher=joblib hydra.launcher.n_jobs=2 "$@"; }
-measure() { drafthead sweep data.path="$store" "${mt_bench[@]}" "$@"; }
+measure() {  # PROMPTS NEW_TOKENS OVERRIDE...
+  drafthead sweep data.path="$store" prompts.path="$1" prompts.turns=1 decode.max_new_tokens="$2" "${@:3}"
+}
 report() { drafthead report runs="$runs/$1" out="$results/$1" "${@:2}"; }
 # The width study's two heads of full width, which have had equal training.
 heads() { grep -l '"hidden_size": 576' "$runs"/width/head-*/run.json | xargs grep -l '"seed": 0' | xargs dirname | paste -sd,; }
 
 width() {
-  for step in train measure; do
-    $step experiment=width out="$runs/width"
-    $step experiment=width head=eagle3 head.hidden_size=384 seed=1,2 out="$runs/width"
-  done
+  train experiment=width out="$runs/width"
+  train experiment=width head=eagle3 head.hidden_size=192 seed=1,2 out="$runs/width"
+  measure "$runs/mt_bench_16.jsonl" 128 experiment=width out="$runs/width"
+  measure "$runs/mt_bench_16.jsonl" 128 experiment=width head=eagle3 head.hidden_size=192 seed=1,2 out="$runs/width"
   report width
 }
-trees() { measure experiment=trees checkpoint="$(heads)" out="$runs/trees" && report trees; }
-batches() {
-  awk 'NR % 5 < 2' "$data/mt_bench.jsonl" > "$runs/mt_bench_32.jsonl"
-  measure experiment=batches checkpoint="$(heads)" prompts.path="$runs/mt_bench_32.jsonl" decode.max_new_tokens=64 out="$runs/batches"
-  report batches
-}
-temperatures() { measure experiment=temperatures checkpoint="$(heads)" out="$runs/temperatures" && report temperatures; }
+compare() { measure "$2" 64 checkpoint="$(heads)" out="$runs/$1" "${@:3}"; }
+trees() { compare trees "$runs/mt_bench_16.jsonl" experiment=trees && report trees; }
+batches() { compare batches "$runs/mt_bench_32.jsonl" experiment=batches && report batches; }
+temperatures() { compare temperatures "$runs/mt_bench_16.jsonl" experiment=temperatures && report temperatures; }
 contexts() {
   for category in qa summarization; do
     grep -m 8 "\"category\": \"$category\"" "$data/spec_bench.jsonl" > "$runs/$category.jsonl"
   done
-  measure checkpoint="$(heads)" prompts.path="$runs/qa.jsonl,$runs/summarization.jsonl" out="$runs/contexts"
+  compare contexts "$runs/qa.jsonl,$runs/summarization.jsonl"
   report contexts x=context
 }
 recipe() { train experiment=recipe out="$runs/recipe" && report recipe; }

@@ -5,4 +5,4 @@ decode:
 hydra:
   sweeper:
     params:
-      train.max_steps: 25,100,400
+      train.max_steps: 16,64,256

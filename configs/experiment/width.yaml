@@ -1,7 +1,7 @@
 # @package _global_
 # What does a narrower head cost in acceptance, and buy in speed? Full, 2/3 and 1/3 width at equal training tokens.
 train:
-  max_steps: 200
+  max_steps: 150
 decode:
   depth: 3
 hydra:
