@@ -1,8 +1,8 @@
 # @package _global_
 # Acceptance length against training tokens, each run with a whole schedule of its own.
-decode:
-  depth: 5
+train:
+  evaluations: 1
 hydra:
   sweeper:
     params:
-      train.max_steps: 16,64,256
+      train.max_steps: 12,48,192

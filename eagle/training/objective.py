@@ -64,12 +64,16 @@ class Objective(nn.Module):
 
     @torch.no_grad()
     def correct(self, batch: Packed, steps: int) -> Tensor:
-        """[steps, M]: whether the head's first choice at each step is the labelled token."""
+        """[steps, M]: whether a chain gets as far as each labelled token at each step, and drafts it rightly."""
         outputs, exists = self._predictions(batch, batch.features, steps)
         weight, bias = self._output_layer()
-        chunks = self._chunks(outputs, CHUNK_LOGITS)
-        choices = [linear(outputs[:, rows].to(self.dtype), weight, bias).argmax(-1) for rows in chunks]
-        return (self.head.target_ids()[torch.cat(choices, 1)] == batch.tokens[batch.labelled]) & exists
+        labels, right = batch.tokens[batch.labelled], torch.zeros_like(exists)
+        for step in range(steps):  # most chains break early, and need no logits after that
+            (reached,) = (exists[step] & right[step - 1].roll(1) if step else exists[0]).nonzero(as_tuple=True)
+            for rows in reached.split(max(1, CHUNK_LOGITS[outputs.device.type] // len(weight))):
+                choices = linear(outputs[step, rows].to(self.dtype), weight, bias).argmax(-1)
+                right[step, rows] = self.head.target_ids()[choices] == labels[rows]
+        return right
 
     def _predictions(self, batch: Packed, features: Tensor, steps: int) -> tuple[Tensor, Tensor]:
         """[steps, M, width]: the outputs that predict each labelled token; and which of them exist."""
