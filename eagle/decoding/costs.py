@@ -17,6 +17,7 @@ from eagle.target import Target
 
 SIZES = (1, 2, 3, 4, 6, 8, 10, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 1024)
 WIDE = 12  # nodes in the wider of the two levels that are timed
+PATIENCE = 0.3  # seconds for repeating the passes, since the first answer waits for them
 
 
 class Costs:
@@ -49,14 +50,16 @@ class Costs:
             times += self._time([verify(*_split(size, batch_size))], 1 + (size == 1))
             if size >= 16 and times[-1] > 3 * times[0]:
                 break
-        self.sizes = np.array(sizes)
-        self.passes = np.maximum.accumulate(self._time([verify(*_split(size, batch_size)) for size in sizes]))
+        self.sizes, repeats = np.array(sizes), int(np.clip(PATIENCE / sum(times), 2, 5))
+        passes = self._time([verify(*_split(size, batch_size)) for size in sizes], repeats)
+        self.passes = np.maximum.accumulate(np.minimum(passes, times))
 
         # Enough cached tokens to outgrow the processor's caches, as a real batch does.
         rows = min(batch_size, 16)
         context, wide = min(max(1024 // rows, 384), target.max_positions // 2), max(2, 8 // rows)
         cache = KVCache(target.specs)
-        short, long, wide_short, wide_long = self._time([verify(rows, n, c) for n in (1, wide) for c in (0, context)])
+        jobs = [verify(rows, size, cached) for size in (1, wide) for cached in (0, context)]
+        short, long, wide_short, wide_long = self._time(jobs, repeats + 1)
         self.per_node = max(0.0, (wide_long - wide_short) - (long - short)) / (wide - 1) / (rows * context)
         self.per_read = max(0.0, (long - short) / (rows * context) - self.per_node)
 
@@ -104,7 +107,7 @@ class Costs:
 
         return run
 
-    def _time(self, jobs: list[Callable[[], object]], repeats: int = 5) -> list[float]:
+    def _time(self, jobs: list[Callable[[], object]], repeats: int) -> list[float]:
         """The jobs take turns, so that a busy moment does not fall on one alone. The low median counts."""
         times = np.zeros((repeats, len(jobs)))
         for repeat, index in np.ndindex(times.shape):
