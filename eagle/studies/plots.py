@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
+from itertools import pairwise
 from pathlib import Path
 from statistics import fmean
 from textwrap import fill
@@ -213,9 +214,13 @@ def _scale(axes: Axes, values: list[float]) -> None:
     if min(values) > 0 and max(values) / min(values) > 8:
         axes.set_xscale("log")
         axes.minorticks_off()
-    if len(ticks := sorted({float(f"{value:.3g}") if value >= 1e4 else value for value in values})) <= 8:
+    large, span = max(values) >= 1e4, max(values) - min(values)
+    ticks = sorted({float(f"{value:.3g}") if large else value for value in values})
+    # Measured values, such as mean contexts, may lie so close that their labels would overlap.
+    ticks = ticks[:1] + [tick for before, tick in pairwise(ticks) if tick - before > 0.05 * min(tick, span)]
+    if len(ticks) <= 8:
         axes.set_xticks(ticks)
-    axes.xaxis.set_major_formatter(EngFormatter(sep="") if max(values) >= 1e4 else "{x:g}")
+    axes.xaxis.set_major_formatter(EngFormatter(sep="") if large else "{x:g}")
 
 
 def _with_legend(figure: Figure, place: Any = "outside right upper", columns: int = 1) -> Figure | None:
