@@ -4,8 +4,6 @@ defaults:
   - override hydra/job_logging: none
   - override hydra/hydra_logging: none
 
-out: runs/${hydra:job.config_name}
-
 hydra:
   output_subdir: null
   run:

@@ -38,7 +38,7 @@ TEXTS = {"chat": ("prompt", "system"), "serve": ("api_key", "host", "model_name"
 MAPPINGS = ("data.columns", "prompts.columns", "train.losses", "target.template_args", "target.max_memory")
 
 for _name, _command in COMMANDS.items():
-    ConfigStore.instance().store(f"{_name}_schema", _command)
+    ConfigStore.instance().store(f"{_name}_schema", _command(out=f"runs/{_name}"))
 
 
 def main(argv: list[str] | None = None) -> None:

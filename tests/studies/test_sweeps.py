@@ -132,6 +132,14 @@ def test_the_cost_model_divides_the_times_of_real_rounds(target, monkeypatch):
     assert timing.speedup(3, prefill_share=0.2) == pytest.approx(1 / 0.6)
 
 
+def test_a_multirun_needs_no_out(target_folder, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    main(["costs", "-m", *QUICK, f"target.name={target_folder}", "head.hidden_size=32,64", "context=30"])
+    output = capsys.readouterr().out
+    assert all(f"eagle3, width {width}" in output for width in (32, 64))
+    assert (tmp_path / "runs" / "costs" / "multirun.yaml").exists()
+
+
 def test_costs_times_a_head_that_was_never_trained(target_folder, capsys):
     main(["costs", *QUICK, f"target.name={target_folder}", "head.hidden_size=32", "context=30"])
     output = capsys.readouterr().out
