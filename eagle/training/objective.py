@@ -70,9 +70,9 @@ class Objective(nn.Module):
         labels, right = batch.tokens[batch.labelled], torch.zeros_like(exists)
         for step in range(steps):  # most chains break early, and need no logits after that
             (reached,) = (exists[step] & right[step - 1].roll(1) if step else exists[0]).nonzero(as_tuple=True)
-            for rows in reached.split(max(1, CHUNK_LOGITS[outputs.device.type] // len(weight))):
-                choices = linear(outputs[step, rows].to(self.dtype), weight, bias).argmax(-1)
-                right[step, rows] = self.head.target_ids()[choices] == labels[rows]
+            live = outputs[step, reached][None].to(self.dtype)
+            choices = [linear(live[0, rows], weight, bias).argmax(-1) for rows in self._chunks(live, CHUNK_LOGITS)]
+            right[step, reached] = self.head.target_ids()[torch.cat(choices)] == labels[reached]
         return right
 
     def _predictions(self, batch: Packed, features: Tensor, steps: int) -> tuple[Tensor, Tensor]:
