@@ -11,6 +11,9 @@ hydra:
   sweep:
     dir: ${out}
     subdir: ${hydra.job.num}
+  callbacks:
+    guard:
+      _target_: eagle.cli.GuardMultirun
   help:
     template: |
       usage: drafthead ${hydra.job.config_name} [group=option ...] [key=value ...]

@@ -9,18 +9,20 @@ from contextlib import contextmanager
 from dataclasses import replace
 from difflib import get_close_matches
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 import hydra
 from hydra.core.config_store import ConfigStore
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
+from hydra.experimental.callback import Callback
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
 
 from eagle.commands import COMMANDS, Command
+from eagle.errors import not_made_here
 
 USAGE = """\
 usage: drafthead COMMAND [key=value ...]
@@ -34,6 +36,7 @@ Distil EAGLE speculative-decoding heads and decode faster with them.
 
 MISTAKES = (ValueError, OSError, HydraException, OmegaConfBaseException)
 PATHS = ("out", "checkpoint", "metrics", "runs", "data.path", "prompts.path", "target.name", "target.offload_folder")
+SPLITS = ("data.split", "prompts.split")  # such as train[:10%]
 TEXTS = {"chat": ("prompt", "system"), "serve": ("api_key", "host", "model_name")}
 MAPPINGS = ("data.columns", "prompts.columns", "train.losses", "target.template_args", "target.max_memory")
 
@@ -98,9 +101,9 @@ def _is_flag(arguments: list[str]) -> bool:
 
 
 def _as_meant(argument: str, sweep: bool) -> str:
-    """Spares users two rules of Hydra's grammar: quoting a path, and + before a new key of a mapping."""
+    """Spares users two rules of Hydra's grammar: quoting a path or a split, and + before a new key of a mapping."""
     key, _, value = argument.partition("=")
-    if key in PATHS and value not in ("", "null") and value[0] not in "'\"" and not (sweep and "," in value):
+    if key in PATHS + SPLITS and value not in ("", "null") and value[0] not in "'\"" and not (sweep and "," in value):
         return f"{key}={QuotedString(value, Quote.single).with_quotes()}"
     return f"++{argument}" if key.startswith(MAPPINGS) else argument
 
@@ -118,6 +121,15 @@ def run(config: DictConfig, texts: dict[str, str]) -> None:
     log.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)
     log.handlers, log.propagate = [_Handler()], False
     replace(command, **{"out": str(out), **texts}).run()  # type: ignore[arg-type]
+
+
+class GuardMultirun(Callback):
+    """Hydra saves a sweep's config as multirun.yaml before any command runs, over whatever has that name."""
+
+    def on_multirun_start(self, config: DictConfig, **_: Any) -> None:
+        file = Path(config.hydra.sweep.dir) / "multirun.yaml"
+        if file.exists() and not (file.is_file() and b"eagle.configs" in file.read_bytes()):
+            sys.exit(f"error: {not_made_here(file)}")  # Hydra would turn an exception into a warning
 
 
 class _Handler(logging.StreamHandler):

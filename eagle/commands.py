@@ -1,5 +1,6 @@
 """The commands: each is its settings and a `run`. Imports wait inside `run`, so that --help is quick."""
 
+import io
 import logging
 import os
 import select
@@ -8,7 +9,7 @@ import socket
 import sys
 import threading
 from dataclasses import asdict, dataclass, field, replace
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -49,9 +50,11 @@ class Train(Command):
     tracker: TrackerConfig = field(default_factory=TrackerConfig)
 
     def run(self) -> None:
+        from eagle.target import LazyTarget
         from eagle.training.run import run_job
 
-        result = run_job(self.out, self.job())
+        job = self.job()
+        result = run_job(self.out, job, LazyTarget(job.target))
         if result.progress.best:
             log.info("Held-out acceptance length %.2f with a chain of %d", result.progress.best, self.train.eval_depth)
         log.info("The head is in %s", result.head)
@@ -94,9 +97,12 @@ class Eval(Decoding):
     def run(self) -> None:
         self.check_head(True)
         from eagle.evaluation.prompts import Prompts
+        from eagle.outputs import EVALUATION
+        from eagle.ranks import Ranks
 
-        prompts = Prompts.read(self.prompts)
-        self.measure(prompts, self.engine(), Path(self.checkpoint or self.out).expanduser(), Path(self.out))
+        prompts, out = Prompts.read(self.prompts), Path(self.out)
+        with Ranks().claim(out, EVALUATION):
+            self.measure(prompts, self.engine(), Path(self.checkpoint or out).expanduser(), out)
 
     def measure(self, prompts: "Prompts", engine: "Engine", head: Path, out: Path) -> None:
         from eagle.evaluation.compare import evaluate
@@ -133,15 +139,16 @@ class Demo(Train, Eval):
         from eagle.decoding import Engine
         from eagle.evaluation.prompts import Prompts
         from eagle.heads import Checkpoint
-        from eagle.target import load_target, read_config
+        from eagle.outputs import EVALUATION
+        from eagle.ranks import Ranks
+        from eagle.target import LazyTarget
         from eagle.training.run import run_job
 
-        prompts, job = Prompts.read(self.prompts), self.job()
-        job.check(read_config(job.target))  # a mistake should be the only line
-        self.announce()
-        target = cache(partial(load_target, job.target))
-        head = run_job(self.out, job, target).head
-        self.measure(prompts, Engine(target(), Checkpoint(head).load(target()), self.decode), head, Path(self.out))
+        prompts, job, out = Prompts.read(self.prompts), self.job(), Path(self.out)
+        target = LazyTarget(job.target, before_loading=self.announce)  # so that a refusal is the only line
+        with Ranks().claim(out, EVALUATION):
+            head = run_job(out, job, target).head
+            self.measure(prompts, Engine(target.load(), Checkpoint(head).load(target.load()), self.decode), head, out)
 
     def announce(self) -> None:
         if (Path(self.out) / "run.json").exists():
@@ -224,13 +231,18 @@ class Chat(Decoding):
         from eagle.serving.chat import Conversation
 
         conversation = Conversation(self.engine(), self.system, self.seed)
-        # Beside a prompt, a pipe that nobody has written to is only what this process inherited.
-        piped = not sys.stdin.isatty() and (self.prompt is None or select.select([sys.stdin], [], [], 0)[0])
+        piped = not sys.stdin.isatty()
         if self.prompt is None and not piped:
             conversation.loop()
         else:
-            text = sys.stdin.buffer.read().decode("utf-8-sig") if piped else ""
-            conversation.say("\n\n".join(filter(None, (self.prompt, text.strip()))))
+            conversation.say("\n\n".join(filter(None, (self.prompt, read_piped() if piped else ""))))
+
+
+def read_piped() -> str:
+    """All of standard input, however long its writer takes. It is read as a text file is, whatever its line ends."""
+    if not select.select([sys.stdin], [], [], 1)[0]:
+        log.info("Waiting for the piped text to end. Add </dev/null if there is none.")
+    return io.TextIOWrapper(io.BytesIO(sys.stdin.buffer.read()), "utf-8-sig").read().strip()
 
 
 @dataclass
@@ -282,22 +294,23 @@ class Capture(Command):
         from eagle.data.capture import capture
         from eagle.data.mixing import check_sources
         from eagle.heads.architecture import check_taps, default_taps
-        from eagle.ranks import Ranks
-        from eagle.target import load_target, read_config
+        from eagle.target import LazyTarget
 
         check_sources(self.data)
-        layers = read_config(self.target).get_text_config().num_hidden_layers
+        target = LazyTarget(self.target)
+        layers = target.config.get_text_config().num_hidden_layers
         taps = default_taps(layers) if self.taps is None else tuple(self.taps)
         if taps:
             check_taps(taps, layers)
-        Ranks()  # under a launcher, this picks the process's own GPU
-        store = capture(load_target(self.target), self.data, [*taps, layers], self.out, self.seed)
+        store = capture(target, self.data, [*taps, layers], self.out, self.seed)
         log.info("%s holds %d samples of %d tokens", store.folder, len(store.train), store.train.lengths.sum())
 
 
 @dataclass
 class Preview(Command):
     """Print the first training samples, with the supervised text in colour."""
+
+    writes: ClassVar[bool] = False
 
     data: DataConfig = field(default_factory=DataConfig)
     rows: int = 3

@@ -8,29 +8,48 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from safetensors import SafetensorError
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Each library reports a failed write in its own way. This makes it one OSError, which gives the free space."""
+    try:
+        yield
+    except (OSError, RuntimeError, SafetensorError) as error:
+        cause = getattr(error.__context__, "strerror", None) or getattr(error, "strerror", None) or error
+        raise OSError(
+            f"{path} cannot be written: {cause}; its disk has {free_bytes(path) / 2**20:,.0f} MiB free. "
+            "What was saved before is intact: make room, and run the same command again"
+        ) from error
+
 
 @contextmanager
 def atomic(path: Path) -> Iterator[Path]:
     """Yields a scratch path beside `path`, which takes its place when the block ends."""
-    path.parent.mkdir(parents=True, exist_ok=True)
     scratch = path.with_name(f".{path.name}.partial")
     try:
-        yield scratch
-        with scratch.open("rb+") as file:
-            os.fsync(file.fileno())
-        scratch.replace(path)
+        with writing(path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            yield scratch
+            with scratch.open("rb+") as file:
+                os.fsync(file.fileno())
+            scratch.replace(path)
     finally:
         scratch.unlink(missing_ok=True)
 
 
-def write_json(path: Path, value: Any) -> None:
+def write_text(path: Path, text: str) -> None:
     with atomic(path) as scratch:
-        scratch.write_text(json.dumps(value, indent=2) + "\n")
+        scratch.write_text(text, "utf-8")
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_text(path, json.dumps(value, indent=2) + "\n")
 
 
 def write_lines(path: Path, values: Iterable[Any]) -> None:
-    with atomic(path) as scratch:
-        scratch.write_text("".join(json.dumps(value) + "\n" for value in values))
+    write_text(path, "".join(json.dumps(value) + "\n" for value in values))
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -41,6 +60,12 @@ def read_json(path: Path) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise ValueError(f"{path} must hold a JSON object")
     return value
+
+
+def read_log(path: Path) -> list[dict[str, Any]]:
+    """The lines of a log that is appended to. One that is being written, or was killed, may end in half a line."""
+    lines = path.read_bytes().splitlines() if path.exists() else []
+    return [json.loads(line) for line in lines if line.rstrip().endswith(b"}")]
 
 
 def check_version(found: Any, known: int, what: Path) -> None:

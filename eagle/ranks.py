@@ -1,10 +1,16 @@
 """This process's place among those that a launcher started."""
 
 import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from datetime import timedelta
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
+
+from eagle.errors import Refusal
+from eagle.outputs import Kind, claim
 
 
 class Ranks:
@@ -37,3 +43,19 @@ class Ranks:
     def agree(self, decision: bool) -> bool:
         """The ranks of one replica must take the same steps, whatever their clocks say."""
         return self.total([decision])[0] > 0 if self.tensor_parallel else decision
+
+    @contextmanager
+    def claim(self, folder: Path, *kinds: Kind) -> Iterator[None]:
+        """The main rank claims the folder for all. If it is refused, so is every rank."""
+        refusal: list[Refusal | None] = [None]
+        with ExitStack() as claimed:
+            if self.main:
+                try:
+                    claimed.enter_context(claim(folder, *kinds))
+                except Refusal as error:
+                    refusal[0] = error
+            if self.count > 1:
+                dist.broadcast_object_list(refusal, device=torch.device("cpu"))
+            if refusal[0]:
+                raise refusal[0]
+            yield

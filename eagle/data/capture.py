@@ -15,12 +15,14 @@ from eagle.data.chunks import given_chunks, written_chunks
 from eagle.data.conversations import Conversation, Rejects
 from eagle.data.mixing import read_mix, sources
 from eagle.data.sources import digest
-from eagle.data.store import HELDOUT, MANIFEST, VERSION, Store, check_target, shard_notes, shard_path, write_shard
+from eagle.data.store import HELDOUT, MANIFEST, VERSION, Store, shard_notes, shard_path, write_shard
 from eagle.data.writer import PROMPT_TOKENS, Writer
 from eagle.decoding.sampling import derive_seed
-from eagle.files import atomic, changed_settings, check_version, free_bytes, read_json, write_json, write_lines
+from eagle.errors import Refusal
+from eagle.files import changed_settings, check_version, free_bytes, read_json, write_json, write_lines, write_text
+from eagle.outputs import STORE
 from eagle.ranks import Ranks
-from eagle.target import Target
+from eagle.target import LazyTarget, Target
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +42,7 @@ def is_online(data: DataConfig) -> bool:
 
 
 def capture(
-    target: Target,
+    target: Target | LazyTarget,
     data: DataConfig,
     taps: Sequence[int],
     out: str | Path,
@@ -52,51 +54,51 @@ def capture(
 
     `conversations` and `minutes` bound what the target writes by itself, where `data.limit` does not.
     """
+    target = LazyTarget(target) if isinstance(target, Target) else target
     folder, ranks = Path(out).expanduser(), Ranks(target.settings.tensor_parallel > 1)
-    settings = {
-        "data": data_settings(data),
-        "taps": list(taps),
-        "seed": seed,
-        "template_args": target.chat.template_args,
-    }
-    manifest = {
-        "format_version": VERSION,
-        "target": target.name,
-        "fingerprint": target.fingerprint,
-        "final_tap": target.final,
-        "settings": settings,
-        "shards": None,
-    }
-    if (folder / MANIFEST).exists() and any(folder.glob("*.safetensors")):
-        manifest = read_json(folder / MANIFEST)
-        check_version(manifest.get("format_version"), VERSION, folder)
-        check_target(manifest, target, folder)
-        if changes := changed_settings(manifest["settings"], settings):
-            raise ValueError(f"{folder} holds a store made with other settings ({'; '.join(changes)}); use another out")
-        if manifest["shards"] is not None:
+    with ranks.claim(folder, STORE):
+        settings = {
+            "data": data_settings(data),
+            "taps": list(taps),
+            "seed": seed,
+            "template_args": target.settings.template_args,
+        }
+        manifest = _begun_manifest(folder, settings, target)
+        if manifest and manifest["shards"] is not None:
             log.info("Reusing the data in %s", folder)
             return Store(folder)
-    elif any(folder.glob("*.safetensors")):
-        raise ValueError(f"{folder} holds tensors but no {MANIFEST}; use another out")
 
-    if sources(data) or data.limit:
-        conversations, minutes = data.limit, data.minutes
-    else:
-        conversations = min(conversations or DEFAULT_CONVERSATIONS, DEFAULT_CONVERSATIONS)
-        minutes = data.minutes or minutes
-    job = _Capture(Writer(target, data, taps), folder, seed, conversations, minutes)
-    job.survey()
-    ranks.wait()
-    if ranks.main:
-        write_json(folder / MANIFEST, manifest)
-    job.fill(ranks)
-    ranks.wait()
-    names = sorted(path.stem for path in folder.glob("shard-*.safetensors"))
-    job.account(names, ranks.main)
-    if ranks.main:
-        write_json(folder / MANIFEST, manifest | {"shards": names})
-    ranks.wait()
+        loaded = target.load()
+        manifest = manifest or {
+            "format_version": VERSION,
+            **loaded.record(),
+            "final_tap": loaded.final,
+            "settings": settings,
+            "shards": None,
+        }
+        if sources(data) or data.limit:
+            conversations, minutes = data.limit, data.minutes
+        else:
+            conversations = min(conversations or DEFAULT_CONVERSATIONS, DEFAULT_CONVERSATIONS)
+            minutes = data.minutes or minutes
+        _Capture(Writer(loaded, data, taps), folder, seed, conversations, minutes).run(manifest, ranks)
     return Store(folder)
+
+
+def _begun_manifest(folder: Path, settings: dict[str, Any], target: LazyTarget) -> dict[str, Any] | None:
+    """That of the store in `folder`, if it has any data yet. One made from anything else is refused."""
+    if not _shard_files(folder):
+        return None
+    manifest = read_json(folder / MANIFEST)
+    check_version(manifest.get("format_version"), VERSION, folder)
+    if changes := changed_settings(manifest["settings"], settings):
+        raise Refusal(f"{folder} holds a store made with other settings ({'; '.join(changes)}); use another out")
+    target.check(manifest, folder)
+    return manifest
+
+
+def _shard_files(folder: Path) -> list[Path]:
+    return [path for path in STORE.made(folder) if path.suffix == ".safetensors"]
 
 
 class _Capture:
@@ -105,7 +107,21 @@ class _Capture:
         self.total, self.minutes = total, minutes
         self.token_bytes = 5 + len(writer.taps) * writer.target.config.hidden_size * writer.dtype.itemsize
         self.unreadable = Rejects(quiet=True)
-        self.written = sum(path.stat().st_size for path in folder.glob("*.safetensors"))
+        self.written = sum(path.stat().st_size for path in _shard_files(folder))
+
+    def run(self, manifest: dict[str, Any], ranks: Ranks) -> None:
+        self.survey()
+        ranks.wait()
+        if ranks.main:
+            write_json(self.folder / MANIFEST, manifest)
+        ranks.wait()  # the manifest must be there first, to vouch for the shards
+        self.fill(ranks)
+        ranks.wait()
+        names = [path.stem for path in _shard_files(self.folder) if path.stem != HELDOUT]
+        self.account(names, ranks.main)
+        if ranks.main:
+            write_json(self.folder / MANIFEST, manifest | {"shards": names})
+        ranks.wait()
 
     def survey(self) -> None:
         """Before the target does any work: are the rows usable, and will the result fit?"""
@@ -169,8 +185,7 @@ class _Capture:
             rejects.seen += notes["conversations"]
             tokens += notes["tokens"] * (name != HELDOUT)
         if rejects.rows and main:
-            with atomic(self.folder / "rejects.txt") as scratch:
-                scratch.write_text("".join(f"{origin}: {reason}\n" for origin, reason in rejects.rows), "utf-8")
+            write_text(self.folder / "rejects.txt", "".join(f"{origin}: {reason}\n" for origin, reason in rejects.rows))
             log.warning(
                 "%d of %d rows were rejected: see %s", len(rejects.rows), rejects.seen, self.folder / "rejects.txt"
             )

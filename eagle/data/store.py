@@ -14,8 +14,6 @@ from torch import Tensor
 from eagle.config import TargetConfig
 from eagle.data.samples import Sample
 from eagle.files import atomic, check_version, read_json
-from eagle.target import Target
-from eagle.target.check import same_target
 
 VERSION = 1
 MANIFEST = "store.json"
@@ -116,8 +114,3 @@ class Store:
     def check_taps(self, taps: Sequence[int]) -> None:
         if self.taps and not set(taps) <= set(self.taps):
             raise ValueError(f"{self.folder} holds taps {self.taps}, but this head reads {list(taps)}")
-
-
-def check_target(manifest: dict[str, Any], target: Target, folder: Path) -> None:
-    if not same_target(manifest["fingerprint"], target.fingerprint):
-        raise ValueError(f"{folder} was captured from {manifest['target']}, and {target.name} has other weights")

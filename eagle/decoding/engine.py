@@ -18,6 +18,7 @@ from eagle.decoding.scheduler import Scheduler
 from eagle.decoding.sequence import Generation, Row, Update
 from eagle.decoding.tuned import TunedHead
 from eagle.heads import Checkpoint, Head
+from eagle.heads.base import head_digest
 from eagle.target import Target, load_target, read_config
 from eagle.target.chat import Message
 from eagle.target.messages import read_message
@@ -39,6 +40,7 @@ class Engine:
         self.target, self.settings = target, decode or DecodeConfig()
         self._tuned = TunedHead(head, target) if head else None
         self.head = self._tuned.module if self._tuned else None
+        self.head_digest = head_digest(head.state_dict()) if head else None
         self.seconds: dict[str, float] = {}  # of the latest call: prefill, draft, verify and commit
         self.rounds = 0  # of the latest call, each over the whole batch
         self._planner = Planner(target, self._tuned)

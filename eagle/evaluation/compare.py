@@ -1,5 +1,6 @@
 """Decodes prompts with the head and without it, and records what each took."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import asdict
 from importlib.metadata import version
@@ -21,7 +22,10 @@ from eagle.evaluation.provenance import commit, hardware
 from eagle.evaluation.race import Race, Turn
 from eagle.files import write_json, write_lines
 from eagle.heads.build import describe_head
+from eagle.outputs import EVALUATION, claim, keep_earlier
 from eagle.target import Target
+
+log = logging.getLogger(__name__)
 
 
 def evaluate(
@@ -35,6 +39,22 @@ def evaluate(
 ) -> dict[str, Any]:
     """Returns the metrics with `notes`, and leaves them in `out` with the generations. See docs/evaluation.md."""
     prompts = prompts if isinstance(prompts, Prompts) else Prompts.read(prompts or PromptsConfig())
+    if out is None:
+        return _measure(engine, prompts, seed, plain, transformers, notes)[0]
+    folder = Path(out).expanduser()
+    with claim(folder, EVALUATION):
+        metrics, generations = _measure(engine, prompts, seed, plain, transformers, notes)
+        if earlier := keep_earlier(folder, EVALUATION):
+            log.info("The earlier evaluation is now in %s", earlier)
+        write_lines(folder / "generations.jsonl", generations)
+        write_json(folder / "metrics.json", metrics)
+    return metrics
+
+
+def _measure(
+    engine: Engine, prompts: Prompts, seed: int, plain: bool, transformers: bool, notes: dict[str, Any] | None
+) -> tuple[dict[str, Any], list[dict[str, Any]]]:
+    """The metrics, and a line for each turn."""
     conversations, race = prompts.conversations, Race(engine, plain, transformers)
     race.warm_up()
     total = sum(message["role"] == "assistant" for c in conversations for message in c.messages)
@@ -70,7 +90,7 @@ def evaluate(
         "skipped": [f"{origin}: {reason}" for origin, reason in failed],
         **engine.target.describe(),
         "hardware": hardware(engine.target.device),
-        "head": engine.head and describe_head(engine.head.arch),
+        "head": engine.head and describe_head(engine.head.arch) | {"weights": engine.head_digest},
         "decode": asdict(engine.settings),
         "prompts": asdict(prompts.settings),
         "template": {"text": engine.target.chat.tokenizer.chat_template, "args": engine.target.chat.template_args},
@@ -79,10 +99,7 @@ def evaluate(
         "commit": commit(),
         **(notes or {}),
     }
-    if out is not None:
-        write_lines(Path(out) / "generations.jsonl", lines)
-        write_json(Path(out) / "metrics.json", metrics)
-    return metrics
+    return metrics, lines
 
 
 def _line(generation: Generation, turn: Turn | None, target: Target) -> dict[str, Any]:

@@ -6,7 +6,8 @@ from typing import Any
 from transformers import LlamaConfig, PreTrainedConfig
 
 from eagle.config import HeadConfig
-from eagle.target.model import context_limit, rotary_settings
+from eagle.target.identity import rotary_settings
+from eagle.target.model import context_limit
 
 # The other rotary types change with the length of the pass, so a cached key would go stale.
 ROTARY_TYPES = ("default", "linear", "llama3", "yarn")

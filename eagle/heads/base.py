@@ -1,5 +1,7 @@
 """What every head has in common."""
 
+from collections.abc import Mapping
+
 import torch
 from torch import Tensor, nn
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
@@ -8,6 +10,7 @@ from eagle.attention import Attend, LayerSpec
 from eagle.heads.architecture import Architecture
 from eagle.heads.layers import Rotary
 from eagle.target import Target
+from eagle.target.identity import weight_digests
 
 
 class Head(nn.Module):
@@ -75,3 +78,9 @@ class Head(nn.Module):
         arch = self.arch
         scale, window = arch.head_dim**-0.5, window or arch.window
         return [LayerSpec(arch.kv_heads, arch.head_dim, scale, dtype, self.d2t.device, window)] * arch.layers
+
+
+def head_digest(tensors: Mapping[str, Tensor]) -> dict[str, str]:
+    """Tells one head from another, by the tensors that loading and exporting leave as they are."""
+    optional = ("embed_tokens.weight", "lm_head.weight", ".bias")
+    return weight_digests((name, tensor) for name, tensor in tensors.items() if not name.endswith(optional))

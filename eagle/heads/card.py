@@ -23,7 +23,7 @@ def model_card(
             f"{arch.draft_vocab_size:,}. It reads the target's hidden states {list(arch.taps)}."
         ],
         ["## Recipe"],
-        recipe or ["Not recorded: the head was not trained with drafthead."],
+        [*recipe, *_origins(record)] or ["Not recorded: the head was not trained with drafthead."],
         ["## Acceptance length"],
         _measurements(record, metrics) or ["Not measured."],
         ["## Serving"],
@@ -49,6 +49,16 @@ def serving_instructions(format: str, arch: Architecture, target: str, folder: P
     return shlex.join(["vllm", "serve", target, "--speculative-config", json.dumps(config)])
 
 
+def _origins(record: dict[str, Any]) -> list[str]:
+    """The head that this one started from, then the one that that started from, and so on."""
+    lines = []
+    while record := record.get("started_from") or {}:
+        recipe = record["recipe"]
+        trained = f", trained for {recipe['steps']:,} steps on {recipe['tokens']:,} tokens" if recipe else ""
+        lines.append(f"- started from: the checkpoint {record['checkpoint']}{trained}")
+    return lines
+
+
 def _measurements(record: dict[str, Any], metrics: dict[str, Any] | None) -> list[str]:
     lines = []
     if (heldout := record.get("heldout", {})).get("acceptance_length"):
@@ -57,8 +67,6 @@ def _measurements(record: dict[str, Any], metrics: dict[str, Any] | None) -> lis
             f"(greedy, chain of {heldout['depth']})"
         )
     if metrics is not None:
-        if not {"acceptance_length", "decode", "prompts"} <= metrics.keys():
-            raise ValueError("metrics= must name a metrics.json that drafthead eval wrote")
         decode, prompts = metrics["decode"], Path(metrics["prompts"]["path"] or "the built-in prompts").name
         speed = f", {metrics['speedup']:.2f}x plain decoding on {metrics['hardware']}" if metrics["speedup"] else ""
         lines.append(

@@ -20,10 +20,9 @@ from eagle.config import TargetConfig
 from eagle.files import atomic, check_version, read_json, write_json
 from eagle.heads import layouts
 from eagle.heads.architecture import Architecture
-from eagle.heads.base import Head
+from eagle.heads.base import Head, head_digest
 from eagle.heads.build import build_head
 from eagle.target import Target
-from eagle.target.check import same_target
 
 log = logging.getLogger(__name__)
 
@@ -39,8 +38,7 @@ def save_head(head: Head, target: Target, folder: str | Path, **notes: Any) -> N
         "kind": arch.kind,
         "own_embedding": arch.own_embedding,
         "own_output": arch.own_output,
-        "target": target.name,
-        "fingerprint": target.fingerprint,
+        **target.record(),
         "template_args": target.chat.template_args,
         "trained_length": head.trained_length,
     }
@@ -102,6 +100,16 @@ class Checkpoint:
                     tensors[name] = on_disk, tensor
         return tensors
 
+    @cached_property
+    def digest(self) -> dict[str, str]:
+        with self._blamed():
+            return head_digest({name: tensor for name, (_, tensor) in self._tensors.items()})
+
+    def provenance(self) -> dict[str, Any]:
+        """What a head that starts from this one records of it."""
+        known = {key: self.record.get(key) for key in ("target", "recipe", "started_from")}
+        return {"checkpoint": self.name, "weights": self.digest, **known}
+
     def read(self, target: PreTrainedConfig) -> tuple[Architecture, dict[str, Tensor]]:
         """The architecture and the module's tensors, checked against each other and the target's config."""
         with self._blamed():
@@ -132,11 +140,13 @@ class Checkpoint:
         """An fp32 head attached to `target`."""
         arch, tensors = self.read(target.config)
         arch, tensors = share_equal(arch, tensors, target)
-        if self.record and not same_target(self.record["fingerprint"], target.fingerprint):
+        if self.record and (differences := target.differences(self.record)):
             log.warning(
-                "The head was trained for %s, and %s has other weights: expect few drafts to be accepted.",
+                "The head was trained for %s, and %s has %s. The output is unaffected, but fewer drafts may be "
+                "accepted until the head is trained for this target.",
                 self.record["target"],
                 target.name,
+                " and ".join(differences),
             )
         head = build_head(arch)
         head.load_state_dict(tensors)

@@ -68,12 +68,10 @@ def draw(runs: list[Run], out: Path, x: str | None) -> list[Path]:
     with mpl.rc_context(STYLE):
         figures = {"effect": _effect(runs, x), "frontier": _frontier(runs), "depth": _depth(runs)}
         for name, figure in (figures | {"learning": _learning(runs), "cost_model": _cost_model(runs)}).items():
-            for path in (out / f"{name}.png", out / f"{name}.pdf"):
-                if figure:
+            if figure:
+                for path in (out / f"{name}.png", out / f"{name}.pdf"):
                     figure.savefig(path)
                     paths.append(path)
-                else:
-                    path.unlink(missing_ok=True)  # an earlier report's
     return paths
 
 

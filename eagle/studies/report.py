@@ -1,16 +1,22 @@
 """Runs as a table for the terminal, a spreadsheet and Markdown, and as plots."""
 
 import csv
+import logging
 import re
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from rich import box
 from rich.table import Table
 
 from eagle.console import literal_console
+from eagle.files import writing
+from eagle.outputs import REPORT, claim, keep_earlier
 from eagle.studies.plots import draw
 from eagle.studies.runs import Run, find_runs, shown
+
+log = logging.getLogger(__name__)
 
 COLUMNS = {  # a result's heading and format
     "parameters": ("Parameters", "{:,}"),
@@ -31,9 +37,23 @@ def report(runs: str | Path, out: str | Path, x: str | None = None) -> list[Path
     found, out = find_runs(Path(runs).expanduser()), Path(out).expanduser()
     if x and x not in (known := [*found[0].swept, *found[0].results()]):
         raise ValueError(f"x={x} is neither swept nor a result; choose from {', '.join(known)}")
-    out.mkdir(parents=True, exist_ok=True)
-    plots, (headings, *rows) = draw(found, out, x), _cells(found)
+    with claim(out, REPORT), writing(out), TemporaryDirectory(".partial", ".report-", out) as scratch:
+        files = _write(found, Path(scratch), x)
+        if _contents(files) != _contents(REPORT.made(out)) and (earlier := keep_earlier(out, REPORT)):
+            log.info("The earlier report is now in %s", earlier)
+        for file in REPORT.made(Path(scratch)):
+            file.replace(out / file.name)
+    _show(found)
+    return [out / file.name for file in files]
 
+
+def _contents(files: list[Path]) -> dict[str, bytes]:
+    """A PDF holds its date, so the PNG of the same figure stands for it."""
+    return {file.name: file.read_bytes() for file in files if file.suffix != ".pdf"}
+
+
+def _show(runs: list[Run]) -> None:
+    headings, *rows = _cells(runs)
     table = Table(*headings, box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
     for column in table.columns:
         column.overflow = "fold"
@@ -43,6 +63,10 @@ def report(runs: str | Path, out: str | Path, x: str | None = None) -> list[Path
     console.width = console.width if console.is_terminal else 200
     console.print(table)
 
+
+def _write(found: list[Run], out: Path, x: str | None) -> list[Path]:
+    plots = draw(found, out, x)
+    headings, *rows = _cells(found)
     lines = [headings, ["---"] * len(headings), *([_escape(cell) for cell in row] for row in rows)]
     machines = sorted({run.metrics["hardware"] for run in found if "hardware" in run.metrics})
     parts = ["\n".join(f"| {' | '.join(line)} |" for line in lines), *(f"Measured on {_escape(m)}." for m in machines)]

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import math
 import os
 from collections import Counter
 from collections.abc import Iterable
@@ -9,11 +10,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from eagle.files import read_json
+from eagle.files import read_json, read_log
+from eagle.outputs import original_folder
 
 log = logging.getLogger(__name__)
 
 UNIMPORTANT = ("out", "tracker.", "compare.", "evaluate", "train.save_minutes", "data.store", "data.contents")
+IDENTITIES = ("identity", "start")  # what a run records beside its settings
 
 
 @dataclass
@@ -50,26 +53,36 @@ class Run:
 
 
 def find_runs(folder: Path) -> list[Run]:
-    """Each evaluation, and each training run that no evaluation speaks for. A damaged one is named and left out."""
+    """Each evaluation, and each training run that no evaluation speaks for. A damaged one is named and left out.
+
+    Of a folder's evaluations with the same settings, only the newest counts.
+    """
     if not folder.is_dir():
         raise ValueError(f"runs={folder} is not a folder")
-    runs, evaluated = list[Run](), set[Path]()
-    for path in [*sorted(folder.rglob("metrics.json")), *sorted(folder.rglob("run.json"))]:
+    evaluated = set[Path]()
+    newest: dict[tuple[Path, str], Run] = {}
+    for path in [*sorted(folder.rglob("metrics.json"), key=_age), *sorted(folder.rglob("run.json"))]:
         try:
             if path.name == "metrics.json" or path.parent.resolve() not in evaluated:
                 run, training = _read(path, os.path.relpath(path.parent, folder))
                 run.results()
-                runs.append(run)
+                newest[original_folder(path.parent), json.dumps(run.settings)] = run
                 evaluated.add(training.resolve())
         except (ValueError, KeyError, TypeError, AttributeError, IndexError) as error:
             cause = error if isinstance(error, ValueError) else f"it is not as drafthead writes it ({error!r})"
             log.warning("Leaving out %s: %s", path.parent, cause)
     for path in sorted(folder.rglob("error.txt")):
         log.warning("%s is a point that failed", path.parent)
-    if not runs:
+    if not (runs := list(newest.values())):
         raise ValueError(f"runs={folder} holds no metrics.json or training run")
     _tell_apart(runs)
     return sorted(runs, key=lambda run: [_order(value) for value in (*run.swept.values(), run.settings.get("seed"))])
+
+
+def _age(path: Path) -> tuple[Path, float]:
+    """Sorts a folder's earlier evaluations in their order, before its present one."""
+    folder = original_folder(path.parent)
+    return folder, math.inf if folder == path.parent else int(path.parent.name.rpartition("-")[2])
 
 
 def _read(path: Path, name: str) -> tuple[Run, Path]:
@@ -78,13 +91,12 @@ def _read(path: Path, name: str) -> tuple[Run, Path]:
     metrics = found if path.name == "metrics.json" else {}
     if metrics or not found:
         found = metrics.get("config") or {key: metrics[key] for key in ("head", "decode", "prompts", "seed")}
-    training, curve = path.parent / (metrics.get("training") or "."), []
-    if (file := training / "train_log.jsonl").exists():
-        # A run that is going, or was killed, may end in half a line.
-        lines = [json.loads(line) for line in file.read_bytes().splitlines() if line.rstrip().endswith(b"}")]
-        curve = [line for line in lines if line.get("heldout_acceptance_length")]
+    training = original_folder(path.parent) / (metrics.get("training") or ".")
+    curve = [line for line in read_log(training / "train_log.jsonl") if line.get("heldout_acceptance_length")]
     settings: dict[str, Any] = {}
     for section, values in found.items():
+        if section in IDENTITIES:
+            continue
         if isinstance(values, dict):
             settings |= {f"{section}.{key}": value for key, value in values.items()}
         else:

@@ -10,22 +10,23 @@ import logging
 import traceback
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cache
 from pathlib import Path
 from typing import Any
-
-from filelock import FileLock
 
 from eagle.config import DataConfig, DecodeConfig
 from eagle.data.capture import capture, data_settings, is_online
 from eagle.decoding import Engine
+from eagle.errors import Refusal
 from eagle.evaluation.prompts import Prompts
-from eagle.heads import Checkpoint
+from eagle.files import read_json, write_text
+from eagle.heads import Architecture, Checkpoint
 from eagle.heads.architecture import default_taps
-from eagle.target import Target, load_target, read_config
-from eagle.target.loading import canonical_name
+from eagle.outputs import EVALUATION, claim
+from eagle.target import LazyTarget
+from eagle.target.identity import same_weights
 from eagle.training.job import Job
 from eagle.training.run import run_job
+from eagle.training.state import RunFolder
 
 log = logging.getLogger(__name__)
 
@@ -36,45 +37,54 @@ def run_point(
     out: Path, job: Job, prompts: Prompts, decode: DecodeConfig, settings: dict[str, Any], measure: Measure | None
 ) -> None:
     """Train a head, unless `job` names a checkpoint, and measure it. `settings` are all of the point's."""
-    config = read_config(job.target)
-    arch, target = job.check(config), cache(lambda: load_target(job.target))
+    target = LazyTarget(job.target)
+    arch = job.check(target.config)
     given = job.start.config if job.start else job.settings(1)
     point = _folder(out, "point", settings, given, [conversation.messages for conversation in prompts.conversations])
-    if (point / "metrics.json").exists():
-        log.info("Skipping %s, which is finished", point)
-        return
-    try:
-        if job.start:
-            head = job.start.folder
-        else:
-            # Every head's default taps are stored, so that EAGLE-1 and EAGLE-3 learn from the same store.
-            layers = config.get_text_config().num_hidden_layers
-            taps = [] if is_online(job.data) else sorted({*arch.taps, *default_taps(layers), layers})
-            shared = job if job.store else replace(job, data=_shared_store(out, job, taps, target))
-            with _lock(run := _folder(out, "head", shared.settings(1))):
-                head = run_job(run, shared, target).head
-        if measure:
-            measure(Engine(target(), Checkpoint(head).load(target()), decode), head, point)
-        (point / "error.txt").unlink(missing_ok=True)
-    except Exception as error:
-        point.mkdir(parents=True, exist_ok=True)
-        (point / "error.txt").write_text(f"{json.dumps(settings)}\n\n{traceback.format_exc()}", "utf-8")
-        log.warning("%s failed: %s", point, error)
-        raise
+    with claim(point, EVALUATION, wait=True):
+        if (point / "metrics.json").exists():
+            _check_finished(point, job, target)
+            log.info("Skipping %s, which is finished", point)
+            return
+        try:
+            head = job.start.folder if job.start else _trained_head(out, job, arch, target)
+            if measure:
+                measure(Engine(target.load(), Checkpoint(head).load(target.load()), decode), head, point)
+            (point / "error.txt").unlink(missing_ok=True)
+        except Refusal:
+            raise
+        except Exception as error:
+            write_text(point / "error.txt", f"{json.dumps(settings)}\n\n{traceback.format_exc()}")
+            log.warning("%s failed: %s", point, error)
+            raise
 
 
-def _shared_store(out: Path, job: Job, taps: list[int], target: Callable[[], Target]) -> DataConfig:
-    """It is written with seed 0, so a point's seed changes only its training."""
-    model = canonical_name(job.target), job.target.dtype, job.target.template_args
-    with _lock(folder := _folder(out, "store", model, data_settings(job.data), taps)):
-        capture(target(), job.data, taps, folder)
-    return DataConfig(path=str(folder), max_rejects=job.data.max_rejects)
+def _check_finished(point: Path, job: Job, target: LazyTarget) -> None:
+    """A point is named after its settings, which stay the same when the files that they name change."""
+    metrics = read_json(point / "metrics.json")
+    if "identity" in metrics:
+        target.check(metrics, point)
+    elif not job.start:  # an older point has only the fingerprint in the head that was trained for it
+        target.check(RunFolder(point / (metrics["training"] or ".")).saved_head() or {}, point)
+    if job.start and not same_weights(metrics["head"].get("weights", job.start.digest), job.start.digest):
+        raise Refusal(f"{point} was measured with another head than {job.checkpoint} is now; use another out")
+
+
+def _trained_head(out: Path, job: Job, arch: Architecture, target: LazyTarget) -> Path:
+    """A point that needs a store or a head which another is still making waits for it."""
+    if not job.store:
+        # Every head's default taps are stored, so that EAGLE-1 and EAGLE-3 learn from the same store.
+        layers = target.config.get_text_config().num_hidden_layers
+        taps = [] if is_online(job.data) else sorted({*arch.taps, *default_taps(layers), layers})
+        model = target.name, job.target.dtype, job.target.template_args
+        store = _folder(out, "store", model, data_settings(job.data), taps)
+        with claim(store, wait=True):
+            capture(target, job.data, taps, store)  # with seed 0, so a point's seed changes only its training
+        job = replace(job, data=DataConfig(path=str(store), max_rejects=job.data.max_rejects))
+    run = _folder(out, "head", job.settings(1))
+    with claim(run, wait=True):
+        return run_job(run, job, target).head
 
 
 def _folder(out: Path, kind: str, *identity: Any) -> Path:
     return out / f"{kind}-{hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:10]}"
-
-
-def _lock(folder: Path) -> FileLock:
-    """A point that needs what another is still making waits for it."""
-    return FileLock(folder.with_name(f".{folder.name}.lock"))

@@ -1,11 +1,14 @@
 """From a name to a `Target`."""
 
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
+from safetensors import SafetensorError
+from torch import Tensor
 from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
@@ -14,11 +17,23 @@ from transformers import (
     PreTrainedModel,
     PreTrainedTokenizerBase,
 )
+from transformers.modeling_utils import load_state_dict
+from transformers.utils import cached_file
+from transformers.utils.hub import get_checkpoint_shard_files
 
 from eagle.config import DEFAULT_TARGET, TargetConfig
 from eagle.ranks import Ranks
 from eagle.target.chat import Chat
+from eagle.target.identity import Identity
 from eagle.target.model import Target
+
+# In the order in which transformers looks for them.
+WEIGHT_FILES = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
 
 
 def canonical_name(settings: TargetConfig) -> str:
@@ -71,10 +86,33 @@ def load_chat(settings: TargetConfig) -> Chat:
 
 
 def load_target(settings: TargetConfig) -> Target:
-    stored_dtype = (config := read_config(settings)).dtype
-    target = Target(load_model(settings, config), _tokenizer(settings), settings, canonical_name(settings))
+    name, config = canonical_name(settings), read_config(settings)
+    stored_dtype = config.dtype  # loading overwrites it
+    model, tokenizer = load_model(settings, config), _tokenizer(settings)
+    target = Target(model, tokenizer, settings, name, Identity.of(_saved_tensors(name, config), tokenizer, config))
     target.stored_dtype = stored_dtype
     return target
+
+
+def read_identity(settings: TargetConfig, config: PreTrainedConfig) -> Identity:
+    """From the target's files, so that dtype, device and placement cannot change it."""
+    return Identity.of(_saved_tensors(canonical_name(settings), config), _tokenizer(settings), config)
+
+
+def _saved_tensors(name: str, config: PreTrainedConfig) -> Iterator[tuple[str, Tensor]]:
+    """They are memory-mapped, so only the parts that are looked at are read."""
+    for file in _weight_files(name, config):
+        try:
+            yield from load_state_dict(file, disable_mmap=False).items()
+        except SafetensorError as error:
+            raise ValueError(f"{file} is damaged: {error}") from error
+
+
+def _weight_files(name: str, config: PreTrainedConfig) -> list[str]:
+    for file in filter(None, (getattr(config, "transformers_weights", None), *WEIGHT_FILES)):
+        if path := cached_file(name, file, _raise_exceptions_for_missing_entries=False):
+            return get_checkpoint_shard_files(name, path)[0] if file.endswith(".json") else [path]
+    raise ValueError(f"target.name={name} has no weights: none of {', '.join(WEIGHT_FILES)} is there")
 
 
 def _tokenizer(settings: TargetConfig) -> PreTrainedTokenizerBase:

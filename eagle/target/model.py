@@ -1,15 +1,16 @@
 """The target: a stock transformers model that takes its attention from the caller."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import replace
+from dataclasses import asdict, replace
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from transformers.core_model_loading import revert_weight_conversion
 
 from eagle.attention import Attend, CachedAttention, KVCache, causal, choose_kernel, describe_kernel, upload
 from eagle.config import TargetConfig
@@ -17,6 +18,7 @@ from eagle.target import bridge, packing
 from eagle.target.chat import Chat
 from eagle.target.check import Reference
 from eagle.target.compiling import OpaqueAttention, compile_modules
+from eagle.target.identity import Identity, rotary_settings, same_fingerprint
 from eagle.target.speed import Speed
 
 log = logging.getLogger(__name__)
@@ -35,7 +37,12 @@ class Target:
         tokenizer: PreTrainedTokenizerBase,
         settings: TargetConfig | None = None,
         name: str | None = None,
+        identity: Identity | None = None,
     ) -> None:
+        """`identity` is that of the model's files. Without it, the weights in memory count, as they would be saved."""
+        self.identity = identity or Identity.of(
+            revert_weight_conversion(model, model.state_dict()).items(), tokenizer, model.config
+        )
         self.settings = settings or TargetConfig()
         self.name = name or model.name_or_path or type(model).__name__
         self.model = model.eval().requires_grad_(False)
@@ -163,20 +170,25 @@ class Target:
         self.tuning += speed.describe()
         self._reference.check(self)
 
+    def record(self) -> dict[str, Any]:
+        """What a store or a head notes of the target that it was made with."""
+        return {"target": self.name, "identity": asdict(self.identity), "fingerprint": self.fingerprint}
+
+    def differences(self, record: Mapping[str, Any]) -> list[str]:
+        """Each way in which this target is not the one of a `record`. Older records have only the fingerprint."""
+        if "identity" in record:
+            return self.identity.differences(Identity(**record["identity"]))
+        return [] if same_fingerprint(record["fingerprint"], self.fingerprint, self.dtype) else ["other weights"]
+
     def describe(self) -> dict[str, Any]:
         """What runs, for reports."""
         return {
             "target": self.name,
+            "identity": asdict(self.identity),
             "dtype": str(self.dtype).removeprefix("torch."),
             "kernel": describe_kernel(self.kernel, self.specs),
             "tuning": self.tuning or [],
         }
-
-
-def rotary_settings(config: Any) -> dict[str, Any]:
-    """The rotary parameters, of the full-attention layers where layers differ; empty without rotary."""
-    rotary = getattr(config, "rope_parameters", None) or {}
-    return dict(rotary.get("full_attention", rotary) or {})
 
 
 def context_limit(config: Any) -> int:

@@ -2,11 +2,7 @@
 
 import json
 import logging
-import signal
-import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from itertools import islice
 from typing import Any
@@ -14,13 +10,14 @@ from typing import Any
 from eagle.config import TrainConfig
 from eagle.console import progress as progress_bar
 from eagle.decoding.sampling import derive_seed
+from eagle.files import writing
 from eagle.heads import save_head
 from eagle.ranks import Ranks
 from eagle.training.batches import Loader, epochs
 from eagle.training.heldout import heldout_acceptance
 from eagle.training.objective import Objective
 from eagle.training.optimiser import Optimiser
-from eagle.training.recipe import DEFAULT_EPOCHS
+from eagle.training.signals import HeldSignals
 from eagle.training.state import Progress, RunFolder
 
 log = logging.getLogger(__name__)
@@ -28,23 +25,17 @@ log = logging.getLogger(__name__)
 MOST_SKIPS = 20  # non-finite steps in a row
 
 
-def share_done(progress: Progress, train: TrainConfig) -> float:
-    """How far the run is towards the nearest of its limits."""
-    pairs = ((progress.step, train.max_steps), (progress.seconds / 60, train.minutes), (progress.epochs, train.epochs))
-    return max((done / limit for done, limit in pairs if limit), default=progress.epochs / DEFAULT_EPOCHS)
-
-
 def schedule(progress: Progress, train: TrainConfig) -> float:
     """The learning rate's factor: a linear rise, then a linear fall to zero at the run's end."""
-    share = share_done(progress, train)
-    rise = max(share, share_done(Progress(step=progress.step + 1), train), 1e-3) / max(train.warmup, 1e-9)
+    share = progress.share_done(train)
+    rise = max(share, Progress(step=progress.step + 1).share_done(train), 1e-3) / max(train.warmup, 1e-9)
     return min(rise, max(0, 1 - share) / (1 - train.warmup), 1.0)
 
 
 def unroll_now(progress: Progress, train: TrainConfig, unroll: int) -> int:
     """From `train.unroll_start` up, each length gets an equal share of the run."""
     start = train.unroll_start or unroll
-    return min(unroll, start + int(share_done(progress, train) * (unroll - start + 1)))
+    return min(unroll, start + int(progress.share_done(train) * (unroll - start + 1)))
 
 
 @dataclass
@@ -57,35 +48,58 @@ class Trainer:
     progress: Progress
     settings: dict[str, Any]
     ranks: Ranks
+    start: dict[str, Any] | None  # what the saved head records of the head that the run started from
 
     def run(self) -> None:
         train, progress, ranks = self.train, self.progress, self.ranks
+        saved_head = self.folder.saved_head()
+        self._best_step: int = saved_head["recipe"]["steps"] if saved_head else -1
+        if self.start and not progress.step:
+            self._measure_start()
+        head, lengths = self.objective.head, self.loader.store.train.lengths
+        head.trained_length = max(head.trained_length or 0, int(lengths.max()))
+        if progress.finished:
+            log.warning(
+                "%s was missing, and is rebuilt from the last step, which may not be the best", self.folder.head
+            )
+            self._evaluate()
+
         per_step = train.accumulation * ranks.replicas
-        stream = epochs(self.loader.store.train.lengths, train.batch_tokens, self.settings["seed"])
-        stream = islice(stream, progress.step * per_step, None)
+        stream = islice(epochs(lengths, train.batch_tokens, self.settings["seed"]), progress.step * per_step, None)
         saved, skips = progress.seconds, 0
-        evaluated = int(share_done(progress, train) * train.evaluations)
-        with progress_bar("Training", ranks.main) as report, _stop_requests() as requests:
+        evaluated = int(progress.share_done(train) * train.evaluations)
+        with progress_bar("Training", ranks.main) as report, HeldSignals() as signals:
             while not progress.finished:
-                record, stop = self._step(list(islice(stream, per_step)), requests)
+                record, signalled = self._step(list(islice(stream, per_step)), signals.pending)
                 skips = skips + 1 if record["loss"] is None else 0
                 if skips >= MOST_SKIPS:
                     raise ValueError(f"{skips} steps in a row were not finite; try a lower train.learning_rate")
-                share = share_done(progress, train)
-                progress.finished = share >= 1 - 1e-9
+                share = progress.share_done(train)
+                progress.finished = progress.at_limit(train)
                 if progress.finished or int(share * train.evaluations) > evaluated:
                     evaluated = int(share * train.evaluations)
                     record["heldout_acceptance_length"] = self._evaluate()
                 self._log(record)
                 report(1 if progress.finished else share, self._summary())
-                if progress.finished or stop or progress.seconds - saved >= train.save_minutes * 60:
+                if progress.finished or signalled or progress.seconds - saved >= train.save_minutes * 60:
                     self.folder.save(self.optimiser.accelerator, progress, self.settings, self.objective.recipe, ranks)
                     saved = progress.seconds
-                if stop and not progress.finished:
+                if signalled and not progress.finished and ranks.total([signals.deliver()])[0]:
                     raise KeyboardInterrupt(f"Stopped and saved at step {progress.step}; the same command continues.")
+            signals.deliver()  # a launcher must hear of one that came during the last step, too
+        if self._best_step == 0:
+            log.info("Training did not beat the head that it started from, so that one is kept")
+
+    def _measure_start(self) -> None:
+        """The starting head is saved as step 0's, and stays unless training beats it."""
+        acceptance = self._evaluate()
+        if acceptance is None:
+            log.warning("Nothing is held out, so the trained head cannot be compared with the one that it starts from")
+        record = {"step": 0, "loss": None, "learning_rate": 0.0, "tokens": 0, "epochs": 0.0, "seconds": 0.0}
+        self._log(record | {"heldout_acceptance_length": acceptance})
 
     def _step(self, indices: list[list[int]], requests: list[int]) -> tuple[dict[str, Any], bool]:
-        """One step on these batches, of which each replica takes its share. Also says whether to stop."""
+        """One step on these batches, of which each replica takes its share. Also says whether a signal came."""
         progress, ranks, split, start = self.progress, self.ranks, self.loader.store.train, time.monotonic()
         mine = range(ranks.replica, len(indices), ranks.replicas)
         batches = [self.loader.load(split, indices[number]) for number in mine]
@@ -114,18 +128,28 @@ class Trainer:
         progress, head, start = self.progress, self.objective.head, time.monotonic()
         acceptance = heldout_acceptance(self.objective, self.loader, self.train.eval_depth, self.train.batch_tokens)
         progress.acceptance = acceptance
-        if acceptance is None or acceptance >= (progress.best or 0):
-            progress.best = acceptance
+        if self._is_best(acceptance):
+            progress.best, self._best_step = acceptance, progress.step
             if self.ranks.main:
-                heldout = {"acceptance_length": acceptance, "depth": self.train.eval_depth}
-                recipe = asdict(self.objective.recipe) | {"steps": progress.step, "tokens": progress.tokens}
-                save_head(head, self.objective.target, self.folder.head, recipe=recipe, heldout=heldout)
+                notes = {
+                    "recipe": asdict(self.objective.recipe) | {"steps": progress.step, "tokens": progress.tokens},
+                    "heldout": {"acceptance_length": acceptance, "depth": self.train.eval_depth},
+                    "started_from": self.start,
+                }
+                save_head(head, self.objective.target, self.folder.head, **notes)
         progress.seconds += self.ranks.total([(time.monotonic() - start) / self.ranks.count])[0]
         return acceptance
 
+    def _is_best(self, acceptance: float | None) -> bool:
+        """A tie goes to the head that has trained longer, but the starting head has to be beaten."""
+        best = self.progress.best
+        if acceptance is None or best is None:
+            return True
+        return acceptance > best or (acceptance == best and 0 < self._best_step <= self.progress.step)
+
     def _log(self, record: dict[str, Any]) -> None:
         if self.ranks.main:
-            with self.folder.log.open("a") as file:
+            with writing(self.folder.log), self.folder.log.open("a") as file:
                 file.write(json.dumps(record) + "\n")
         values = {key: value for key, value in record.items() if value is not None}
         self.optimiser.accelerator.log(values, step=values.pop("step"))
@@ -133,22 +157,3 @@ class Trainer:
     def _summary(self) -> str:
         loss, acceptance = ("-" if x is None else f"{x:.3f}" for x in (self.progress.loss, self.progress.acceptance))
         return f"step {self.progress.step}  loss {loss}  held-out acceptance {acceptance}"
-
-
-@contextmanager
-def _stop_requests() -> Iterator[list[int]]:
-    """Ctrl-C and SIGTERM are noted, so that the step can end and be saved. A second Ctrl-C stops at once."""
-    requests: list[int] = []
-
-    def note(number: int, _: object) -> None:
-        if number == signal.SIGINT and number in requests:
-            raise KeyboardInterrupt
-        requests.append(number)
-
-    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-    before = {number: signal.signal(number, note) for number in numbers}
-    try:
-        yield requests
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)

@@ -8,6 +8,7 @@ from eagle.training.losses import FEATURE_LOSSES, TOKEN_LOSSES
 
 DEFAULT_EPOCHS = 4
 STEP_DECAY = 0.8
+WARM_RATE = 0.1  # of a new head's learning rate, for a head that starts from a checkpoint
 
 
 @dataclass(frozen=True)
@@ -20,11 +21,13 @@ class Recipe:
     step_weights: list[float]
 
 
-def resolve_recipe(train: TrainConfig, arch: Architecture) -> Recipe:
+def resolve_recipe(train: TrainConfig, arch: Architecture, warm: bool = False) -> Recipe:
     if arch.kind == "eagle1":
         unroll, losses, noise, rate = 1, {"regression": 1.0, "soft_ce": 0.1}, 0.2, 1.0
     else:
         unroll, losses, noise, rate = 2, {"soft_ce": 1.0}, 0.0, 0.5
+    if warm:
+        rate *= WARM_RATE
     losses = {name: weight for name, weight in (train.losses or losses).items() if weight}
     known = [*TOKEN_LOSSES, *FEATURE_LOSSES]
     if not losses or losses.keys() - known or min(losses.values()) < 0:

@@ -2,23 +2,20 @@
 
 import logging
 import math
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
 
 import torch
-from accelerate import Accelerator
 
 from eagle.config import DataConfig, HeadConfig, TargetConfig, TrackerConfig, TrainConfig
 from eagle.data.capture import capture, is_online
-from eagle.data.store import Store, check_target
+from eagle.data.store import Store
 from eagle.heads import Architecture, Head, new_head
 from eagle.heads.eagle3 import Eagle3
 from eagle.heads.layers import Layer
+from eagle.outputs import RUN, WANDB, Kind
 from eagle.ranks import Ranks
-from eagle.target import Target, load_target, read_config
+from eagle.target import LazyTarget, Target
 from eagle.training.batches import Loader, epochs
 from eagle.training.job import Job
 from eagle.training.loop import Trainer
@@ -27,6 +24,7 @@ from eagle.training.optimiser import Optimiser, compute_dtype, start_accelerator
 from eagle.training.priming import PRIMING_TOKENS, prime_attention
 from eagle.training.recipe import DEFAULT_EPOCHS
 from eagle.training.state import Progress, RunFolder
+from eagle.training.tracking import tracking
 
 log = logging.getLogger(__name__)
 
@@ -49,10 +47,9 @@ def train(
     seed: int = 0,
 ) -> Result:
     """Distil a head into `out`/head, starting from `checkpoint` if given. The same call again continues the run."""
-    loaded = target if isinstance(target, Target) else None
-    source = replace(target.settings, name=target.name) if isinstance(target, Target) else TargetConfig.of(target)
+    given = LazyTarget(target if isinstance(target, Target) else TargetConfig.of(target))
     job = Job(
-        source,
+        given.settings,
         head or HeadConfig(),
         data or DataConfig(),
         train or TrainConfig(),
@@ -60,46 +57,58 @@ def train(
         checkpoint,
         seed,
     )
-    return run_job(out, job, (lambda: loaded) if loaded else None, loaded and loaded.config)
+    return run_job(out, job, given if given.loaded else LazyTarget(job.target))
 
 
-def run_job(out: str | Path, job: Job, load: Callable[[], Target] | None = None, config: Any = None) -> Result:
-    """`load` gives the target, if there is anything to train; `config` is the target's, if it is not on disk."""
-    arch = job.check(config or read_config(job.target))
+def run_job(out: str | Path, job: Job, target: LazyTarget) -> Result:
+    """Everything that can be refused is, before the target is loaded."""
+    arch = job.check(target.config)
     folder, ranks = RunFolder(out), Ranks(job.target.tensor_parallel > 1)
-    settings = job.settings(ranks.count)
-    progress = folder.open(settings)
-    if progress.finished and (folder.head / "config.json").exists():
-        log.info("Reusing the finished run in %s", folder.path)
-        return Result(folder.head, progress, load() if load and config else None)
+    with ranks.claim(folder.path, *run_outputs(job)):
+        progress = folder.open(job.settings(ranks.count), target, job.start.digest if job.start else None)
+        if progress.finished and folder.saved_head():
+            log.info("Reusing the finished run in %s", folder.path)
+        else:
+            _train(job, target, arch, folder, progress, ranks)
+    return Result(folder.head, progress, target.loaded)
 
-    loaded = load() if load else load_target(job.target)
-    store = job.store or _own_store(job, loaded, arch, folder, ranks)
-    check_target(store.manifest, loaded, store.folder)
-    loader = Loader(store, loaded, arch.taps, job.data.max_rejects)
-    module = _first_head(job, arch, loader)
-    objective = Objective(
-        module, loaded, folder.recipe(job.train, module.arch), compute_dtype(job.train.precision, loaded.device)
-    )
+
+def run_outputs(job: Job) -> list[Kind]:
+    """What the job writes into `out` itself. Its store has a folder, and a claim, of its own."""
+    return [RUN, WANDB] if job.tracker.kind == "wandb" else [RUN]
+
+
+def _train(job: Job, lazy: LazyTarget, arch: Architecture, folder: RunFolder, progress: Progress, ranks: Ranks) -> None:
+    if job.store:
+        lazy.check(job.store.manifest, job.store.folder, "give the target that wrote it, or capture again")
+    store = job.store or _own_store(job, lazy, arch, folder, ranks)
+    target = lazy.load()
+    loader = Loader(store, target, arch.taps, job.data.max_rejects)
+    head = _first_head(job, arch, loader)
+    recipe = folder.recipe(job.train, head.arch, warm=job.start is not None)
+    objective = Objective(head, target, recipe, compute_dtype(job.train.precision, target.device))
     _announce(objective, store)
 
-    accelerator = start_accelerator(loaded.device, job.tracker, folder.path)
+    accelerator = start_accelerator(target.device, job.tracker, folder.path)
     optimiser = Optimiser(accelerator, objective, job.train)
     if latest := folder.latest():
         log.info("Continuing from step %d", progress.step)
         accelerator.load_state(str(latest))
+    settings = job.settings(ranks.count)
+    identities = {"identity": asdict(target.identity), "start": job.start.digest if job.start else None}
     ranks.wait()
     if ranks.main:
-        folder.begin(settings, progress)
-    with _tracking(accelerator, job.tracker, settings, folder):
-        Trainer(objective, optimiser, loader, folder, job.train, progress, settings, ranks).run()
-    return Result(folder.head, progress, loaded)
+        folder.begin(settings | identities, progress)
+    with tracking(accelerator, job.tracker, settings, folder.path):
+        start = job.start.provenance() if job.start else None
+        Trainer(objective, optimiser, loader, folder, job.train, progress, settings | identities, ranks, start).run()
 
 
-def _own_store(job: Job, target: Target, arch: Architecture, folder: RunFolder, ranks: Ranks) -> Store:
+def _own_store(job: Job, target: LazyTarget, arch: Architecture, folder: RunFolder, ranks: Ranks) -> Store:
     """The run's data. Left to itself, the target writes about as much as the run has time to learn from."""
     data, train = job.data, job.train
-    taps = [] if is_online(data) else sorted({*arch.taps, target.final})
+    final_tap = target.config.get_text_config().num_hidden_layers
+    taps = [] if is_online(data) else sorted({*arch.taps, final_tap})
     conversations = None
     if train.max_steps:
         tokens = train.max_steps * train.batch_tokens * train.accumulation * ranks.replicas
@@ -115,25 +124,10 @@ def _first_head(job: Job, arch: Architecture, loader: Loader) -> Head:
     head = job.start.load(target) if job.start else new_head(arch, target, counts, job.train.random_output)
     if isinstance(head, Eagle3) and job.train.prime and not job.start:
         prime_attention(head, loader.load(split, next(epochs(split.lengths, PRIMING_TOKENS, job.seed))))
-    head.trained_length = max(head.trained_length or 0, int(split.lengths.max()))
     for layer in head.modules():
         if isinstance(layer, Layer):
             layer.checkpointing = job.train.gradient_checkpointing
     return head
-
-
-@contextmanager
-def _tracking(
-    accelerator: Accelerator, tracker: TrackerConfig, settings: dict[str, Any], folder: RunFolder
-) -> Iterator[None]:
-    wandb = {"dir": str(folder.path), "name": tracker.name}
-    # TensorBoard takes only flat settings.
-    accelerator.init_trackers(tracker.project, settings if tracker.kind == "wandb" else None, {"wandb": wandb})
-    try:
-        yield
-    finally:
-        for opened in accelerator.trackers:
-            opened.finish()
 
 
 def _announce(objective: Objective, store: Store) -> None:
