@@ -6,7 +6,9 @@ from dataclasses import fields, replace
 from itertools import islice
 
 from eagle.config import DataConfig, SourceConfig
-from eagle.data.conversations import Conversation, Rejects, read_conversations
+from eagle.data.columns import Ambiguous
+from eagle.data.conversations import Conversation, Rejects, check_source, describe_columns, read_conversations
+from eagle.data.store import is_store
 
 
 def sources(data: DataConfig) -> list[tuple[SourceConfig, float]]:
@@ -28,9 +30,20 @@ def sources(data: DataConfig) -> list[tuple[SourceConfig, float]]:
 
 
 def check_sources(data: DataConfig) -> None:
-    """Fail now if a source is missing."""
+    """Fail now if a source is missing, ambiguous, damaged at its start or without a usable row. Logs nothing."""
     for source, _ in sources(data):
-        read_conversations(source, Rejects())
+        try:
+            check_source(source)
+        except Ambiguous as error:
+            if data.mix:
+                raise Ambiguous(f"{error} (in data.mix, give that source its own columns)") from None
+            raise
+
+
+def describe_sources(data: DataConfig) -> list[str]:
+    """A line for each source, which says what its columns are read as. A store has no columns."""
+    given = [source for source, _ in sources(data) if not is_store(source.path)]
+    return [f"Reading {source.path}: {describe_columns(source)}" for source in given]
 
 
 def read_mix(data: DataConfig, rejects: Rejects) -> Iterator[Conversation]:

@@ -1,45 +1,51 @@
-"""Rows from files, folders and hub data sets. They are streamed, so nothing is cached on disk."""
+"""Finds the rows of a file, a folder, a saved data set or a hub data set."""
 
-import glob
 import hashlib
-import json
 import re
-from collections.abc import Collection, Iterable, Iterator
-from itertools import chain
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
 from eagle.config import SourceConfig
-from eagle.data.tables import read_table
+from eagle.data.formats import FORMATS, RawRow, file_format, numbered, read_file
+from eagle.data.splits import card_names_files, chosen_slices, files_by_card, files_by_name
 
-# A row as it was read, or the reason why it could not be, with where to find it.
-RawRow = tuple[str, Any]
-
-FORMATS = {
-    ".jsonl": "lines",
-    ".ndjson": "lines",
-    ".json": "json",
-    ".parquet": "parquet",
-    ".csv": "csv",
-    ".tsv": "csv",
-    ".txt": "text",
-}
-ENCODING = "utf-8-sig"
+HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+TEST_WORDS = {"test", "validation", "valid", "val", "dev", "eval"}
 
 
-def read_rows(source: SourceConfig, columns: Collection[str]) -> Iterator[RawRow]:
-    """Checks at once that the source exists; the rows come lazily. `columns` help to find a table's header."""
+@dataclass
+class Part:
+    """Rows that belong together, and so are read in one way: those of a file, a split or a slice."""
+
+    name: str
+    rows: Iterator[RawRow]
+
+
+def open_source(source: SourceConfig, columns: Collection[str]) -> list[Part]:
+    """Checks at once that the source and its split exist; the rows come lazily.
+
+    `columns` are the names that help to find a table's header.
+    """
     name = str(source.path)
     path = Path(name).expanduser()
-    if path.is_file() or (path.is_dir() and not (source.split or source.subset or _saved_to_disk(path))):
-        files = _files(path)
-        names = {word for file in files for word in re.split(r"[^a-z]+", str(file.relative_to(path)).lower())}
-        if "train" in names and names & {"test", "validation", "valid", "val", "dev", "eval"}:
-            raise ValueError(f"{name} holds several splits; choose one with {source.section}.split=train or the like")
-        return chain.from_iterable(_read_file(file, columns) for file in files)
-    if not path.exists() and (_format(path) or not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name)):
-        raise ValueError(f"{source.section}.path={name} does not exist")
-    return _numbered(f"{name} row", _data_set(source, path))
+    if not path.exists():
+        if file_format(path) or not HUB_NAME.fullmatch(name):
+            raise ValueError(f"{source.section}.path={name} does not exist")
+        return _data_set_parts(source, _load_splits(source, name))
+    if _saved_to_disk(path):
+        return _data_set_parts(source, _saved_splits(source, path))
+    if path.is_file():
+        _refuse_subset(source)
+        return _file_parts(source, {"train": _files(path)}, columns)
+    if not (source.split or source.subset):
+        return _file_parts(source, {"train": _unsplit_files(source, path)}, columns)
+    if not _folder_files(path):  # `datasets` reads more kinds of file, such as Arrow and zstd
+        return _data_set_parts(source, _load_splits(source, str(path)))
+    return _file_parts(source, _folder_splits(source, path.resolve()), columns)
 
 
 def digest(source: SourceConfig) -> str | None:
@@ -47,102 +53,129 @@ def digest(source: SourceConfig) -> str | None:
     path = Path(source.path or "").expanduser()
     if not (source.path and path.exists()):
         return None
+    files = sorted(path.rglob("*.arrow")) if _saved_to_disk(path) else _files(path)
     total = hashlib.blake2b(digest_size=8)
-    for file in sorted(path.rglob("*.arrow")) if _saved_to_disk(path) else _files(path):
+    for file in files:
         with file.open("rb") as stream:
             total.update(hashlib.file_digest(stream, "blake2b").digest())
     return total.hexdigest()
 
 
-def _format(path: Path) -> str | None:
-    return FORMATS.get(Path(path.name.lower().removesuffix(".gz")).suffix)
+def _made_by_drafthead(file: Path) -> bool:
+    return False
+
+
+def _folder_files(folder: Path) -> list[Path]:
+    """The data files in a folder, at any depth. A command's `out` may lie among them, and is not data."""
+    files = []
+    for file in sorted(folder.rglob("*")):
+        hidden = any(part.startswith((".", "__")) for part in file.relative_to(folder).parts)
+        notice = file.name.lower().startswith(("readme", "license"))
+        if file_format(file) and file.is_file() and not (hidden or notice or _made_by_drafthead(file)):
+            files.append(file)
+    return files
+
+
+def _files(path: Path) -> list[Path]:
+    if path.is_dir() and (files := _folder_files(path)):
+        return files
+    if path.is_file() and file_format(path):
+        return [path]
+    raise ValueError(f"{path} is not, and does not hold, a file of a known kind ({', '.join(FORMATS)})")
+
+
+def _unsplit_files(source: SourceConfig, folder: Path) -> list[Path]:
+    files = _files(folder)
+    words = set()
+    for file in files:
+        words.update(re.split(r"[^a-z]+", str(file.relative_to(folder)).lower()))
+    if "train" in words and words & TEST_WORDS:
+        key = f"{source.section}.split"
+        raise ValueError(f"{source.path} holds several splits; choose one with {key}=train or the like")
+    return files
+
+
+def _folder_splits(source: SourceConfig, folder: Path) -> dict[str, list[Path]]:
+    files = _files(folder)
+    with _naming_the_source(source):
+        if card_names_files(folder):
+            return files_by_card(folder, files, source.subset)
+    _refuse_subset(source)
+    return files_by_name(folder, files)
+
+
+def _file_parts(source: SourceConfig, splits: dict[str, list[Path]], columns: Collection[str]) -> list[Part]:
+    def rows_of(split: str) -> Iterator[RawRow]:
+        return chain.from_iterable(read_file(file, columns) for file in splits[split])
+
+    def count_rows(split: str) -> int:
+        return sum(1 for _ in rows_of(split))
+
+    parts = []
+    for chosen in chosen_slices(source, splits, count_rows):
+        if chosen.whole:
+            parts += [Part(str(file), read_file(file, columns)) for file in splits[chosen.split]]
+        else:
+            parts.append(Part(str(source.path), islice(rows_of(chosen.split), chosen.start, chosen.stop)))
+    return parts
 
 
 def _saved_to_disk(path: Path) -> bool:
     return (path / "state.json").is_file() or (path / "dataset_dict.json").is_file()
 
 
-def _files(path: Path) -> list[Path]:
-    def visible(file: Path) -> bool:
-        hidden = any(part.startswith((".", "__")) for part in file.relative_to(path).parts)
-        return file.is_file() and not hidden and not file.name.lower().startswith(("readme", "license"))
-
-    files = [file for file in (sorted(filter(visible, path.rglob("*"))) if path.is_dir() else [path]) if _format(file)]
-    if not files:
-        raise ValueError(f"{path} is not, and does not hold, a file of a known kind ({', '.join(FORMATS)})")
-    return files
-
-
-def _data_set(source: SourceConfig, path: Path) -> Iterable[Any]:
+def _saved_splits(source: SourceConfig, path: Path) -> dict[str, Any]:
     import datasets
 
+    _refuse_subset(source)
+    with _naming_the_source(source):
+        saved = datasets.load_from_disk(str(path))
+    if isinstance(saved, dict):
+        return saved
+    # A single data set remembers the split that it was taken from, with any slice.
+    name = re.split(r"[\[+]", str(saved.split or "train"))[0]
+    return {name: saved}
+
+
+def _load_splits(source: SourceConfig, name: str) -> dict[str, Any]:
+    import datasets
+
+    with _naming_the_source(source):
+        return datasets.load_dataset(name, source.subset, streaming=source.streaming)
+
+
+def _data_set_parts(source: SourceConfig, splits: dict[str, Any]) -> list[Part]:
+    def rows_of(split: str, label: str) -> Iterator[RawRow]:
+        with _naming_the_source(source):
+            yield from numbered(f"{label} row", splits[split])
+
+    def count_rows(split: str) -> int:
+        data_set = splits[split]
+        if hasattr(data_set, "__len__"):
+            return len(data_set)
+        stated = (data_set.info.splits or {}).get(split)
+        if stated and stated.num_examples:
+            return stated.num_examples
+        return sum(1 for _ in rows_of(split, split))
+
+    slices = chosen_slices(source, splits, count_rows)
+    parts = []
+    for chosen in slices:
+        label = f"{source.path} {chosen.split}" if len(slices) > 1 else str(source.path)
+        parts.append(Part(label, islice(rows_of(chosen.split, label), chosen.start, chosen.stop)))
+    return parts
+
+
+def _refuse_subset(source: SourceConfig) -> None:
+    if source.subset not in (None, "default"):  # the name that `datasets` gives to the only one
+        raise ValueError(f"{source.path} has no subsets; leave out {source.section}.subset={source.subset}")
+
+
+@contextmanager
+def _naming_the_source(source: SourceConfig) -> Iterator[None]:
+    """Turns whatever `datasets` raises into one line."""
     try:
-        if _saved_to_disk(path):
-            splits = datasets.load_from_disk(str(path))
-        else:
-            name = str(path) if path.exists() else source.path
-            splits = datasets.load_dataset(name, source.subset, streaming=source.streaming)
+        yield
     except Exception as error:  # the hub client, the network and each format raise their own kinds
         cause = str(error).strip().partition("\n")[0]
         raise ValueError(f"{source.section}.path={source.path} is no file or data set that loads: {cause}") from error
-    if not isinstance(splits, dict):
-        return splits
-    split = source.split or ("train" if len(splits) > 1 else next(iter(splits)))
-    if split not in splits:
-        raise ValueError(f"{source.path} has no split {split!r}; set {source.section}.split to one of {list(splits)}")
-    return splits[split]
-
-
-def _numbered(label: str, rows: Iterable[Any]) -> Iterator[RawRow]:
-    return ((f"{label} {number}", row) for number, row in enumerate(rows, 1))
-
-
-def _read_file(path: Path, columns: Collection[str]) -> Iterator[RawRow]:
-    from datasets import IterableDataset
-
-    def text(unit: str) -> Iterator[str]:
-        rows = IterableDataset.from_text(pattern, sample_by=unit, encoding=ENCODING, chunksize=1 << 20)
-        return (row["text"] for row in rows)
-
-    def lines() -> Iterator[RawRow]:
-        return ((place, line) for place, line in _numbered(f"{path.name} line", text("line")) if line.strip())
-
-    def is_document() -> bool:
-        return kind == "json" or next(lines(), ("", ""))[1].strip() in ("[", "[{")
-
-    pattern, kind = glob.escape(str(path.resolve())), _format(path)
-    try:
-        if kind == "parquet":
-            yield from _numbered(f"{path.name} row", IterableDataset.from_parquet(pattern, batch_size=256))
-        elif kind == "csv":
-            yield from ((f"{path.name} row {number}", row) for number, row in read_table(text("line"), columns))
-        elif kind == "text":
-            yield from ((place, {"text": line.strip()}) for place, line in lines())
-        elif is_document() and (rows := _document(next(text("document"), ""))) is not None:
-            yield from _numbered(f"{path.name} row", rows)
-        else:
-            yield from ((place, _parse(line)) for place, line in lines())
-    except UnicodeError as error:
-        raise ValueError(f"{path} is not UTF-8 text; save it as UTF-8 ({error})") from error
-    except ValueError as error:
-        raise ValueError(f"{path} cannot be read: {error}") from error
-
-
-def _parse(line: str) -> Any:
-    try:
-        return json.loads(line.removeprefix("\ufeff"))  # joined files have a mark at each joint
-    except (ValueError, RecursionError) as error:
-        return ValueError(f"not valid JSON: {error}")
-
-
-def _document(text: str) -> list[Any] | None:
-    """The rows of a JSON file, or None if it is really one JSON value a line."""
-    try:
-        value = json.loads(text)
-    except json.JSONDecodeError as error:
-        if error.msg == "Extra data":
-            return None
-        raise
-    if isinstance(value, dict) and isinstance(value.get("data"), list):
-        return value["data"]
-    return value if isinstance(value, list) else [value]

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from eagle.config import PromptsConfig
-from eagle.data.conversations import Conversation, Rejects, read_conversations
+from eagle.data.conversations import Conversation, Rejects, describe_columns, read_conversations
 from eagle.data.store import HELDOUT, is_store
 
 BUILT_IN = Path(__file__).with_name("prompts.jsonl")  # model-written, and used for nothing else
@@ -17,13 +17,24 @@ class Prompts:
     settings: PromptsConfig
     conversations: list[Conversation]
     rejects: Rejects
+    reading: str  # a line for the log, which says what the columns were read as
 
     @classmethod
     def read(cls, settings: PromptsConfig) -> "Prompts":
-        rejects, path = Rejects(), Path(settings.path or BUILT_IN)
-        path = path / f"{HELDOUT}.jsonl" if is_store(path) else path
-        conversations = list(read_conversations(replace(settings, path=str(path)), rejects))
+        path = Path(settings.path or BUILT_IN)
+        if is_store(path):
+            path = path / f"{HELDOUT}.jsonl"
+        source = replace(settings, path=str(path))
+
+        # Quiet until the whole file has passed, so that a refusal is the only line.
+        rejects = Rejects(quiet=True)
+        conversations = list(read_conversations(source, rejects))
         if not conversations:
             reason = ": " + ": ".join(rejects.rows[0]) if rejects.rows else ""
             raise ValueError(f"prompts.path={settings.path} has no usable prompt{reason}")
-        return cls(settings, conversations, rejects)
+
+        reading = f"Reading {settings.path or 'the built-in prompts'}: {describe_columns(source)}"
+        if rejects.rows:
+            origin, reason = rejects.rows[0]
+            reading += f". Rejected {len(rejects.rows)} of {rejects.seen} rows, the first at {origin}: {reason}"
+        return cls(settings, conversations, rejects, reading)

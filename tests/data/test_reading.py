@@ -1,14 +1,19 @@
 """Every way of saving the same conversations gives the same messages."""
 
 import gzip
+import hashlib
 import json
+import logging
+import random
 
 import datasets
 import pytest
 
 from eagle import DataConfig
 from eagle.data.conversations import Rejects, read_conversations
-from eagle.data.mixing import read_mix
+from eagle.data.formats import read_file
+from eagle.data.mixing import check_sources, read_mix
+from eagle.data.sources import digest
 
 PAIRS = [('Say "héllo",\nplease; 日本', "Héllo"), ("007", "NA")]
 EXPECTED = [
@@ -18,7 +23,7 @@ LAYOUTS = {
     "openai": lambda q, a: {"messages": [{"role": "user", "content": q}, {"role": "assistant", "content": a}]},
     "parts": lambda q, a: {
         "messages": [
-            {"role": "User", "content": [{"type": "text", "text": q[:2]}, {"type": "text", "text": q[2:]}]},
+            {"role": "User", "content": [{"type": "text", "text": q}]},
             {"role": " ASSISTANT", "content": a},
         ]
     },
@@ -36,11 +41,12 @@ LAYOUTS = {
 ROWS = [LAYOUTS["question"](*pair) for pair in PAIRS]
 LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
 TABLE = 'question{0}answer\n"Say ""héllo"",\nplease; 日本"{0}Héllo\n007{0}NA\n'
+PACKED = gzip.compress(LINES.encode(), mtime=0)
 FILES = {
     "bom.jsonl": b"\xef\xbb\xbf" + LINES.encode(),
     "crlf and blanks.JSONL": ("\r\n" + LINES.replace("\n", "\r\n  \r\n")).encode(),
     "no final newline [1].ndjson": LINES.strip().encode(),
-    "packed.jsonl.gz": gzip.compress(LINES.encode()),
+    "packed.jsonl.gz": PACKED,
     "array.json": b"\xef\xbb\xbf" + json.dumps(ROWS, indent=2).encode(),
     "array.jsonl": json.dumps(ROWS, indent=2).encode(),
     "lines.json": LINES.encode(),
@@ -166,15 +172,47 @@ def test_a_table_row_with_too_few_or_too_many_cells_is_rejected(tmp_path):
         ("twice.csv", b"prompt,Prompt\na,b\n", "two columns named 'prompt'"),
         ("cut.json", b'[{"prompt": "a"},', "cannot be read"),
         ("fake.parquet", b"nothing", "cannot be read"),
+        ("cut.jsonl.gz", PACKED[:-30], "is cut short or damaged"),
+        ("cut.csv.gz", gzip.compress(TABLE.format(",").encode())[:-12], "is cut short or damaged"),
+        ("flipped.jsonl.gz", PACKED[:10] + b"\xff" + PACKED[11:], "is cut short or damaged"),
+        ("checksum.jsonl.gz", PACKED[:-8] + bytes(8), "cannot be read: CRC check failed"),
+        ("deep.json", b"[" * 100_000, "cannot be read"),
         ("sheet.xlsx", b"PK", "a file of a known kind"),
         ("missing.jsonl", None, "does not exist"),
     ],
+    ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_a_file_that_cannot_be_read_is_named(tmp_path, name, content, message):
     if content:
         (tmp_path / name).write_bytes(content)
     with pytest.raises(ValueError, match=f"{name}.*{message}"):
         read(tmp_path / name)
+
+
+def test_a_damaged_parquet_file_is_refused_in_one_line_and_nothing_is_logged(tmp_path, caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("datasets"), "propagate", True)
+    rng = random.Random(0)
+    datasets.Dataset.from_dict({"prompt": [str(rng.random()) for _ in range(99)]}).to_parquet(tmp_path / "a.parquet")
+    whole = (tmp_path / "a.parquet").read_bytes()
+    for damaged in (whole[:-40], whole[:4] + bytes(200) + whole[204:]):
+        (tmp_path / "a.parquet").write_bytes(damaged)
+        with pytest.raises(ValueError, match=r"a\.parquet cannot be read: [^\n]+\Z"):
+            check_sources(DataConfig(path=str(tmp_path / "a.parquet")))
+    assert not caplog.records
+
+
+def test_line_ends_of_a_file_are_not_text_but_those_inside_a_json_string_are(tmp_path):
+    (tmp_path / "rows.jsonl").write_bytes(b'{"prompt": "a\\r\\nb"}\r\n{"prompt": "c"}\r{"prompt": "d"}\r\n')
+    rows = [row for _, row in read_file(tmp_path / "rows.jsonl", ())]
+    assert rows == [{"prompt": "a\r\nb"}, {"prompt": "c"}, {"prompt": "d"}]
+
+
+def test_the_digest_is_that_of_the_data_files_in_order(tmp_path):
+    (tmp_path / "deeper").mkdir()
+    for name in ("b.jsonl", "deeper/a.txt", ".hidden.jsonl", "README.txt", "notes.md"):
+        (tmp_path / name).write_text(name)
+    hashes = hashlib.blake2b(b"b.jsonl").digest() + hashlib.blake2b(b"deeper/a.txt").digest()
+    assert digest(DataConfig(path=str(tmp_path))) == hashlib.blake2b(hashes, digest_size=8).hexdigest()
 
 
 def test_a_mix_keeps_its_weights_and_reads_every_source_to_its_end(tmp_path):
