@@ -7,6 +7,11 @@ import sys
 import time
 from pathlib import Path
 
+import pytest
+from transformers import AutoModelForCausalLM
+
+from eagle.cli import main
+
 ROOT = Path(__file__).parent.parent
 QUICK = ["target.device=cpu"]
 
@@ -84,3 +89,24 @@ def kill_when(process, ready):
         time.sleep(0.005)
     process.kill()
     process.communicate()
+
+
+def snapshot(folder):
+    """Everything under a folder, to show that a command changed nothing."""
+    return {path: path.is_file() and (path.read_bytes(), path.stat().st_mtime_ns) for path in folder.rglob("*")}
+
+
+def refusal(arguments, folder, capsys):
+    """The one line that a command is refused with, before it loads the target or changes anything under `folder`."""
+    before = snapshot(folder)
+    capsys.readouterr()
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(SystemExit) as stop:
+        patch.setattr(AutoModelForCausalLM, "from_pretrained", lambda *_, **__: pytest.fail("the target was loaded"))
+        main(list(map(str, arguments)))
+    after = snapshot(folder)
+    for files in (before, after):  # Hydra saves a sweep's config anew before any command runs
+        files.pop(next((path for path in files if path.name == "multirun.yaml"), None), None)
+    assert after == before
+    assert "\n" not in stop.value.code
+    assert not capsys.readouterr().err
+    return stop.value.code

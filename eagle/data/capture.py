@@ -13,7 +13,7 @@ from eagle.config import DataConfig
 from eagle.console import progress
 from eagle.data.chunks import given_chunks, written_chunks
 from eagle.data.conversations import Conversation, Rejects
-from eagle.data.mixing import read_mix, sources
+from eagle.data.mixing import describe_sources, read_mix, sources
 from eagle.data.sources import digest
 from eagle.data.store import HELDOUT, MANIFEST, VERSION, Store, shard_notes, shard_path, write_shard
 from eagle.data.writer import PROMPT_TOKENS, Writer
@@ -110,6 +110,8 @@ class _Capture:
         self.written = sum(path.stat().st_size for path in _shard_files(folder))
 
     def run(self, manifest: dict[str, Any], ranks: Ranks) -> None:
+        for line in describe_sources(self.data):
+            log.info("%s", line)
         self.survey()
         ranks.wait()
         if ranks.main:

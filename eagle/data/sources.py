@@ -12,6 +12,7 @@ from typing import Any
 from eagle.config import SourceConfig
 from eagle.data.formats import FORMATS, RawRow, file_format, numbered, read_file
 from eagle.data.splits import card_names_files, chosen_slices, files_by_card, files_by_name
+from eagle.outputs import files_made_in
 
 HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 TEST_WORDS = {"test", "validation", "valid", "val", "dev", "eval"}
@@ -61,18 +62,18 @@ def digest(source: SourceConfig) -> str | None:
     return total.hexdigest()
 
 
-def _made_by_drafthead(file: Path) -> bool:
-    return False
-
-
 def _folder_files(folder: Path) -> list[Path]:
     """The data files in a folder, at any depth. A command's `out` may lie among them, and is not data."""
+    made: set[Path] = set()
     files = []
-    for file in sorted(folder.rglob("*")):
-        hidden = any(part.startswith((".", "__")) for part in file.relative_to(folder).parts)
-        notice = file.name.lower().startswith(("readme", "license"))
-        if file_format(file) and file.is_file() and not (hidden or notice or _made_by_drafthead(file)):
-            files.append(file)
+    for path in [folder, *sorted(folder.rglob("*"))]:  # a folder comes before what it holds
+        hidden = any(part.startswith((".", "__")) for part in path.relative_to(folder).parts)
+        if hidden or not made.isdisjoint((path, *path.parents)):
+            continue
+        if path.is_dir():
+            made.update(files_made_in(path))
+        elif file_format(path) and path.is_file() and not path.name.lower().startswith(("readme", "license")):
+            files.append(path)
     return files
 
 

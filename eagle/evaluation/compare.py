@@ -55,6 +55,7 @@ def _measure(
     engine: Engine, prompts: Prompts, seed: int, plain: bool, transformers: bool, notes: dict[str, Any] | None
 ) -> tuple[dict[str, Any], list[dict[str, Any]]]:
     """The metrics, and a line for each turn."""
+    log.info("%s", prompts.reading)
     conversations, race = prompts.conversations, Race(engine, plain, transformers)
     race.warm_up()
     total = sum(message["role"] == "assistant" for c in conversations for message in c.messages)

@@ -1,11 +1,12 @@
 """Who owns `out`. Every command that writes claims its folder first, and then touches only its own files."""
 
 from eagle.outputs.claim import claim, keep_earlier, original_folder
-from eagle.outputs.kinds import EVALUATION, EXPORT, REPORT, RUN, STORE, WANDB, Kind, checkpoints, files_made_in
+from eagle.outputs.kinds import EVALUATION, EXPORT, FAILURE, REPORT, RUN, STORE, WANDB, Kind, checkpoints, files_made_in
 
 __all__ = [
     "EVALUATION",
     "EXPORT",
+    "FAILURE",
     "REPORT",
     "RUN",
     "STORE",

@@ -60,7 +60,7 @@ def _evaluation(folder: Path) -> list[Path]:
     made = []
     if _has_keys(metrics, "acceptance_length", "acceptance_per_depth", "decode"):
         made.append(metrics)
-    if {"origin", "token_ids", "divergence"} <= _as_object(_start(generations).partition(b"\n")[0]).keys():
+    if {"origin", "token_ids", "divergence"} <= _first_line(generations).keys():
         made.append(generations)
     return made
 
@@ -82,6 +82,12 @@ def _export(folder: Path) -> list[Path]:
     return _matching(folder, EXPORT_FILES) if is_card else []
 
 
+def _failure(folder: Path) -> list[Path]:
+    """A sweep's point that failed leaves its settings, then the traceback."""
+    error = folder / "error.txt"
+    return [error] if {"target", "train", "decode"} <= _first_line(error).keys() else []
+
+
 def _figure_files(names: Iterable[str]) -> list[str]:
     return [f"{name}.{suffix}" for name in names for suffix in ("png", "pdf")]
 
@@ -92,11 +98,12 @@ WANDB = Kind(("wandb",), _run)
 EVALUATION = Kind(("metrics.json", "generations.jsonl"), _evaluation)
 REPORT = Kind(("report.csv", "report.md", *_figure_files(FIGURES)), _report)
 EXPORT = Kind(EXPORT_FILES, _export)
+FAILURE = Kind(("error.txt",), _failure)
 
 
 def files_made_in(folder: Path) -> list[Path]:
     """The files and folders that any command has written into this folder."""
-    return [path for kind in (STORE, RUN, EVALUATION, REPORT, EXPORT) for path in kind.made(folder)]
+    return [path for kind in (STORE, RUN, EVALUATION, REPORT, EXPORT, FAILURE) for path in kind.made(folder)]
 
 
 def _matching(folder: Path, patterns: Iterable[str]) -> list[Path]:
@@ -105,6 +112,10 @@ def _matching(folder: Path, patterns: Iterable[str]) -> list[Path]:
 
 def _has_keys(path: Path, *keys: str) -> bool:
     return set(keys) <= _as_object(_start(path)).keys()
+
+
+def _first_line(path: Path) -> dict[str, Any]:
+    return _as_object(_start(path).partition(b"\n")[0])
 
 
 def _start(path: Path) -> bytes:

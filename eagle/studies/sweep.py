@@ -21,7 +21,7 @@ from eagle.evaluation.prompts import Prompts
 from eagle.files import read_json, write_text
 from eagle.heads import Architecture, Checkpoint
 from eagle.heads.architecture import default_taps
-from eagle.outputs import EVALUATION, claim
+from eagle.outputs import EVALUATION, FAILURE, claim
 from eagle.target import LazyTarget
 from eagle.target.identity import same_weights
 from eagle.training.job import Job
@@ -41,7 +41,7 @@ def run_point(
     arch = job.check(target.config)
     given = job.start.config if job.start else job.settings(1)
     point = _folder(out, "point", settings, given, [conversation.messages for conversation in prompts.conversations])
-    with claim(point, EVALUATION, wait=True):
+    with claim(point, EVALUATION, FAILURE, wait=True):
         if (point / "metrics.json").exists():
             _check_finished(point, job, target)
             log.info("Skipping %s, which is finished", point)

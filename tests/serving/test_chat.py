@@ -4,6 +4,7 @@ import pty
 import re
 import subprocess
 import sys
+import threading
 
 import pytest
 from rich.console import Console
@@ -50,6 +51,20 @@ def test_one_prompt_from_an_argument_or_a_pipe_gives_its_text_alone(chat, stock,
     output = chat(*arguments, piped=piped)
     assert output.out == target.chat.decode(tiny.greedy(stock, target.chat.prompt_ids(messages), 12)) + "\n"
     assert re.search(r"\d+ tokens/s, acceptance length \d\.\d\d", output.err)
+
+
+def test_a_slow_pipe_is_waited_for(stock, target, trained, monkeypatch, capsys):
+    read, write = os.pipe()
+
+    def write_late(*_):  # only once the command has said that it waits
+        threading.Thread(target=lambda: (os.write(write, b"late text"), os.close(write))).start()
+
+    monkeypatch.setattr("eagle.commands.log.info", write_late)
+    with os.fdopen(read) as stdin:
+        monkeypatch.setattr(sys, "stdin", stdin)
+        main(["chat", *QUICK, f"checkpoint={trained}", "decode=chain", "decode.max_new_tokens=12", "Summarise:"])
+    prompt = target.chat.prompt_ids([user("Summarise:\n\nlate text")])
+    assert capsys.readouterr().out == target.chat.decode(tiny.greedy(stock, prompt, 12)) + "\n"
 
 
 def test_an_empty_pipe_is_refused(chat):

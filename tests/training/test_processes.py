@@ -1,6 +1,8 @@
 """Real processes: ranks, kills and trackers."""
 
 import json
+import os
+import sys
 
 import pytest
 import torch
@@ -143,33 +145,59 @@ def test_tensor_parallel_ranks_capture_train_online_and_decode_as_one_process_do
         main(["capture", *common, "target.tensor_parallel=4", f"out={tmp_path / 'bad'}"])
 
 
-def test_an_offline_wandb_run_holds_the_logged_values(trained, tmp_path):
+def test_an_offline_wandb_run_holds_the_logged_values_and_continues_with_its_training_run(trained, tmp_path):
     from wandb.proto.wandb_internal_pb2 import Record
 
-    arguments = [
-        "train",
-        *TRAIN,
-        f"data.path={trained / 'store'}",
-        "train.max_steps=3",
-        "tracker=wandb",
-        f"out={tmp_path}",
-    ]
-    run(
-        *arguments,
-        WANDB_MODE="offline",
-        WANDB_ERROR_REPORTING="false",
-        WANDB_CACHE_DIR=str(tmp_path),
-        WANDB_CONFIG_DIR=str(tmp_path),
-    )
-    (file,) = tmp_path.glob("wandb/offline-run-*/*.wandb")
-    data, at, losses = file.read_bytes(), 7, []
-    while at + 7 <= len(data):  # each record has a checksum, a length and a type before it
-        size = int.from_bytes(data[at + 4 : at + 6], "little")
-        items = Record.FromString(data[at + 7 : at + 7 + size]).history.item
-        losses += [json.loads(item.value_json) for item in items if "loss" in (item.key, *item.nested_key)]
-        at += 7 + size
+    arguments = ["train", *TRAIN, f"data.path={trained / 'store'}", "tracker=wandb", f"out={tmp_path}"]
+    folders = {f"WANDB_{kind}_DIR": str(tmp_path) for kind in ("CACHE", "CONFIG")}
+    for steps in (3, 5):
+        run(*arguments, f"train.max_steps={steps}", WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", **folders)
+    files, losses = sorted(tmp_path.glob("wandb/offline-run-*/*.wandb")), []
+    for file in files:
+        data, at = file.read_bytes(), 7
+        while at + 7 <= len(data):  # each record has a checksum, a length and a type before it
+            size = int.from_bytes(data[at + 4 : at + 6], "little")
+            items = Record.FromString(data[at + 7 : at + 7 + size]).history.item
+            losses += [json.loads(item.value_json) for item in items if "loss" in (item.key, *item.nested_key)]
+            at += 7 + size
     assert losses == log(tmp_path, "loss")
-    assert len(losses) == 3
+    assert len(losses) == 5
+    assert len({file.name for file in files}) == 1  # which holds the run's id
+
+
+SIGNALLED = """
+import os, signal
+from eagle.training import loop
+
+schedule = loop.schedule
+
+def signalled(progress, train):
+    with open(os.environ["STEPS"], "a") as steps:
+        print(progress.step, file=steps)
+    if progress.step in (1, 3):  # what Slurm sends before it preempts a job, and before its time limit
+        os.kill(os.getpid(), {1: signal.SIGTERM, 3: signal.SIGUSR2}[progress.step])
+    return schedule(progress, train)
+
+loop.schedule = signalled
+"""
+
+
+def test_under_submitit_a_run_is_saved_requeued_and_continued(trained, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(SIGNALLED)
+    arguments = ["train", "-m", *TRAIN, f"data.path={trained / 'store'}", "train.max_steps=6", f"out={tmp_path}"]
+    path = os.pathsep.join([str(tmp_path), *sys.path])
+    run(*arguments, "hydra/launcher=submitit_local", PYTHONPATH=path, STEPS=str(tmp_path / "steps"))
+    assert (tmp_path / "steps").read_text().split() == list("012345")  # none is lost, so none is taken twice
+    assert log(tmp_path / "0", "step") == [1, 2, 3, 4, 5, 6]
+    assert "Exiting gracefully" in next(tmp_path.glob(".submitit/*/*_log.out")).read_text()
+
+
+def test_a_refusal_reaches_every_rank(trained, tmp_path):
+    (tmp_path / "run.json").write_text("mine")
+    with pytest.raises(AssertionError) as failure:
+        run_ranks(SCRIPT, *TRAIN, f"data.path={trained / 'store'}", f"out={tmp_path}")
+    assert f"error: {tmp_path} already holds a run.json" in str(failure.value)
+    assert "[rank1]" not in str(failure.value)  # the prefix of a traceback
 
 
 def test_tensorboard_gets_the_logged_values_and_by_default_no_tracker_runs(trained, tmp_path):
