@@ -2,6 +2,7 @@
 
 import ctypes
 import hashlib
+import logging
 from array import array
 from collections.abc import Sequence
 from pathlib import Path
@@ -19,6 +20,8 @@ from eagle.native.product import multiply
 from eagle.native.simd import memory, stack
 from eagle.native.steps import JOB, STEP, Op
 
+log = logging.getLogger(__name__)
+
 _barrier = types.ExternalFunction("GOMP_barrier", types.void())
 _thread = types.ExternalFunction("omp_get_thread_num", types.int32())
 _threads = types.ExternalFunction("omp_get_num_threads", types.int32())
@@ -27,7 +30,6 @@ _threads = types.ExternalFunction("omp_get_num_threads", types.int32())
 def _compile(sources: str) -> Any:
     """Numba's disk cache notices changes to this file and to captured values only, so it is given `sources`."""
 
-    @numba.cfunc(types.void(types.int64), cache=True, error_model="numpy")
     def work(address: int) -> None:
         _ = sources
         job = numba.carray(memory(address), 1, JOB)[0]
@@ -51,7 +53,12 @@ def _compile(sources: str) -> Any:
             at = end
             _barrier()
 
-    return work
+    signature = types.void(types.int64)
+    try:
+        return numba.cfunc(signature, cache=True, error_model="numpy")(work)
+    except (RuntimeError, OSError) as error:  # no folder is writable, or the cache's own files cannot be used
+        log.warning("The CPU kernels are compiled at each start; set NUMBA_CACHE_DIR to a writable folder (%s)", error)
+        return numba.cfunc(signature, error_model="numpy")(work)
 
 
 _sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))

@@ -1,6 +1,7 @@
 """The CPU kernels and recorded passes, against torch's own results."""
 
 import random
+import shutil
 import subprocess
 import sys
 
@@ -102,7 +103,12 @@ def test_a_model_that_cannot_be_recorded_runs_from_python_and_its_report_says_so
     assert engine.generate([1, 2, 3], max_new_tokens=8).token_ids == tiny.greedy(stock, [1, 2, 3], 8)
 
 
-def test_the_kernels_for_avx2_give_the_same_tokens(tmp_path):
+def test_the_kernels_compile_with_no_folder_to_cache_in_and_for_avx2_give_the_same_tokens(tmp_path):
+    """Two things in one test, since each needs the kernels compiled afresh, which is slow."""
+    shutil.copytree(ROOT / "eagle", tmp_path / "eagle", ignore=shutil.ignore_patterns("__pycache__"))
+    # Not even root can make a folder where a file is.
+    blocked = tmp_path / "eagle" / "native" / "__pycache__"
+    blocked.touch()
     code = """if True:
         from eagle import Engine
         from eagle.native.simd import LANES
@@ -113,8 +119,11 @@ def test_the_kernels_for_avx2_give_the_same_tokens(tmp_path):
         assert LANES == 8 and target.speed.recorded
         assert [g.token_ids for g in found] == [tiny.greedy(stock, prompt, 12) for prompt in prompts]
     """
-    settings = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma,+f16c", "NUMBA_CACHE_DIR": str(tmp_path)}
-    subprocess.run([sys.executable, "-c", code], env=environment(**settings), cwd=ROOT, check=True)
+    folders = dict.fromkeys(["HOME", "XDG_CACHE_HOME", "NUMBA_CACHE_DIR"], str(blocked))
+    env = environment(NUMBA_CPU_NAME="haswell", NUMBA_CPU_FEATURES="+avx2,+fma,+f16c", PYTHONPATH=str(ROOT), **folders)
+    done = subprocess.run([sys.executable, "-c", code], env=env, cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert "set NUMBA_CACHE_DIR to a writable folder" in done.stderr
 
 
 def test_torchs_default_dtype_does_not_change_what_the_kernels_write_to():
