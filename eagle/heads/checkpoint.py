@@ -165,14 +165,18 @@ class Checkpoint:
 def share_equal(
     arch: Architecture, tensors: dict[str, Tensor], target: Target
 ) -> tuple[Architecture, dict[str, Tensor]]:
-    """Drop the head's embedding or output layer where it is the target's, value for value."""
+    """Drop the head's embedding or output layer where the target's gives the very same results."""
 
     def equal(name: str, theirs: Tensor) -> bool:
         return torch.equal(tensors[name], theirs.to("cpu", tensors[name].dtype))
 
     if arch.own_embedding and not arch.narrow and equal("embed_tokens.weight", target.embedding_table()):
         arch = replace(arch, own_embedding=False)
-    if arch.own_output and not arch.narrow and arch.draft_vocab_size == arch.vocab_size:
+    # The target's output layer comes with the target's logit scale or cap. That suits EAGLE-1, which predicts the
+    # target's final state. Any other head with an output layer of its own was trained without them.
+    logits = torch.tensor([-100.0, 1.0, 100.0])
+    may_share_output = arch.kind == "eagle1" or torch.equal(target.finish_logits(logits), logits)
+    if arch.own_output and may_share_output and not arch.narrow and arch.draft_vocab_size == arch.vocab_size:
         weight, bias = target.output_weights()
         arch = replace(arch, own_output=bool(bias.any()) or not equal("lm_head.weight", weight))
     owned = {"embed_tokens.weight": arch.own_embedding, "lm_head.weight": arch.own_output}

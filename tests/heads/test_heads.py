@@ -1,15 +1,20 @@
 import json
+from functools import partial
+from unittest import mock
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
-from eagle import Engine, HeadConfig
+from eagle import Engine, HeadConfig, TrainConfig
 from eagle.attention import causal
 from eagle.decoding.drafter import Drafter
 from eagle.decoding.tuned import TunedHead
 from eagle.heads import Checkpoint, derive_architecture, new_head, save_head
-from eagle.training.objective import unroll
+from eagle.heads.export import export
+from eagle.training.losses import TOKEN_LOSSES
+from eagle.training.objective import Objective, unroll
+from eagle.training.recipe import resolve_recipe
 from tests import paper, tiny
 
 HEADS = [
@@ -21,6 +26,11 @@ HEADS = [
     {"kind": "eagle3", "fc_norm": False, "norm_output": False},
     {"kind": "eagle3", "layers": 3, "taps": [0, 7], "norm_before_fc": True, "norm_before_residual": True},
 ]
+SCALED_OR_CAPPED = {
+    "granite": {"logits_scaling": 4.0},
+    "cohere": {"logit_scale": 0.25},
+    "gemma2": {"head_dim": 16, "final_logit_softcapping": 2.0},
+}
 TEXT = tiny.prompts(1, seed=5, longest=1)[0] + list(range(40, 51))
 DEPTH = 4
 
@@ -29,6 +39,25 @@ def unrolled_logits(head, target, dense):
     """[depth, row, vocabulary] for TEXT, which is packed between two other samples."""
     batch = tiny.packed(target, head, [[5, 6, 7, 8], TEXT, [9, 8, 7]])
     return head.logits(unroll(head, batch, batch.features, DEPTH, dense))[:, 3 : 3 + len(TEXT) - 1]
+
+
+def trained_log_probabilities(head, target, dense):
+    """[depth, row, vocabulary] for TEXT, which is packed between two other samples: what training's loss is given."""
+    batch = tiny.packed(target, head, [[5, 6, 7, 8], TEXT, [9, 8, 7]])
+    recipe = resolve_recipe(TrainConfig(unroll=DEPTH, losses={"soft_ce": 1}, noise=0), head.arch)
+    loss = mock.Mock(wraps=TOKEN_LOSSES["soft_ce"])
+    with (
+        mock.patch.dict(TOKEN_LOSSES, soft_ce=loss),
+        mock.patch("eagle.training.objective.unroll", partial(unroll, dense=dense)),
+        mock.patch("eagle.training.objective.speed_up_products"),  # which would change the head
+    ):
+        Objective(head, target, recipe, torch.float32)(batch)
+    by_label = torch.cat([call.args[0] for call in loss.call_args_list], 1).detach()
+    by_row = torch.full((DEPTH, len(batch.tokens), by_label.shape[-1]), torch.nan)
+    rows, exists = batch.drafts(DEPTH)
+    for depth in range(DEPTH):
+        by_row[depth, rows[depth, exists[depth]]] = by_label[depth, exists[depth]]
+    return by_row[:, 3 : 3 + len(TEXT) - 1]
 
 
 @torch.inference_mode()
@@ -46,16 +75,47 @@ def cached_logits(head, target, row):
     return head.logits(torch.stack(outputs))
 
 
-@pytest.mark.parametrize("kernel", ["auto", "sdpa", "torch_flash", "dense"])
-@pytest.mark.parametrize("settings", HEADS, ids=str)
-def test_unrolled_logits_equal_cached_logits_at_every_depth_before_and_after_saving(stock, settings, kernel, tmp_path):
+@pytest.mark.parametrize(
+    ("family", "settings", "kernel"),
+    [("llama", settings, kernel) for settings in HEADS for kernel in ("auto", "sdpa", "torch_flash", "dense")]
+    + [
+        (family, settings, "auto")
+        for family in SCALED_OR_CAPPED
+        for settings in ({"kind": "eagle1"}, {"kind": "eagle3"}, {"kind": "eagle3", "draft_vocab_size": 64})
+    ],
+    ids=str,
+)
+def test_trained_logits_equal_cached_logits_at_every_depth_before_and_after_saving(
+    stock, family, settings, kernel, tmp_path
+):
+    if family in SCALED_OR_CAPPED:
+        stock = tiny.model(family, num_hidden_layers=4, **SCALED_OR_CAPPED[family])
     target = tiny.target(stock, kernel=kernel)
     head = tiny.head(target, **settings)
-    expected = unrolled_logits(head, target, dense=kernel == "dense")
+    if head.arch.own_output and head.lm_head.weight.shape == target.output.weight.shape:
+        head.lm_head.load_state_dict(target.output.state_dict())  # training leaves it so, and loading may share it
+    expected = trained_log_probabilities(head, target, dense=kernel == "dense")
     save_head(head, target, tmp_path)
-    for module in (head, Checkpoint(tmp_path).load(target)):
-        for row in range(len(TEXT) - DEPTH):
-            torch.testing.assert_close(cached_logits(module, target, row), expected[:, row], atol=1e-4, rtol=1e-4)
+    loaded = Checkpoint(tmp_path).load(target)
+    for module in (head, loaded):
+        for row in range(len(TEXT) - DEPTH - 1):
+            found = cached_logits(module, target, row).log_softmax(-1)
+            torch.testing.assert_close(found, expected[:, row], atol=1e-4, rtol=1e-4)
+    warm_start = trained_log_probabilities(loaded, target, dense=kernel == "dense")
+    torch.testing.assert_close(warm_start, expected, atol=1e-4, rtol=1e-4, equal_nan=True)
+
+
+def test_an_export_keeps_the_output_layer_that_was_trained_without_the_targets_scale(tmp_path):
+    stock = tiny.model("granite", num_hidden_layers=4, **SCALED_OR_CAPPED["granite"])
+    target = tiny.target(stock)
+    head = new_head(derive_architecture(HeadConfig(), target.config), target)
+    save_head(head, target, tmp_path / "head")
+    # With an embedding in the file, an export for SGLang looks for what it can leave to the target.
+    weights = tmp_path / "head" / "model.safetensors"
+    save_file(load_file(weights) | {"embed_tokens.weight": target.embedding_table()}, weights)
+    export(tmp_path / "head", "sglang", tmp_path / "export", tiny.save(stock, tmp_path / "target"))
+    exported = Checkpoint(tmp_path / "export").load(target)
+    torch.testing.assert_close(cached_logits(exported, target, 3), cached_logits(head, target, 3))
 
 
 @pytest.mark.parametrize("settings", HEADS, ids=str)
