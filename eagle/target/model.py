@@ -52,9 +52,7 @@ class Target:
         self.kernel = choose_kernel(self.settings.kernel, self.device, self.dtype)
         self.final: int = self.config.num_hidden_layers
         self.max_positions = context_limit(self.config)
-        ends = model.generation_config.eos_token_id
-        ends = tokenizer.eos_token_id if ends is None else ends
-        self.end_tokens = frozenset(ends if isinstance(ends, list | tuple) else [ends]) - {None}
+        self.end_tokens = end_tokens(model, tokenizer)
         self.chat = Chat(tokenizer, self.end_tokens, self.settings.template_args)
         self.embedding: nn.Module = model.get_input_embeddings()
         self.output: nn.Module = model.get_output_embeddings()
@@ -189,6 +187,14 @@ class Target:
             "kernel": describe_kernel(self.kernel, self.specs),
             "tuning": self.tuning or [],
         }
+
+
+def end_tokens(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> frozenset[int]:
+    """Those of the generation config, and the tokenizer's: a fine-tune often changes only one of the two."""
+    configured = model.generation_config.eos_token_id
+    if not isinstance(configured, list | tuple):
+        configured = [configured]
+    return frozenset(token for token in [*configured, tokenizer.eos_token_id] if token is not None)
 
 
 def context_limit(config: Any) -> int:
