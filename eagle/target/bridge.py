@@ -1,68 +1,134 @@
 """Routes a transformers model's attention to ours, and finds out what its layers need."""
 
+import logging
+from contextvars import ContextVar
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AttentionInterface, PreTrainedModel
+from transformers import AttentionInterface, AttentionMaskInterface, DynamicCache, PreTrainedModel
 
 from eagle.attention import Attend, LayerSpec
+from eagle.target.masks import MaskReader
 
-IMPLEMENTATION = "drafthead"
+log = logging.getLogger(__name__)
+
+IMPLEMENTATION = "drafthead"  # it has no mask builder, so transformers builds no masks for it
+PROBE_IMPLEMENTATION = "drafthead_probe"
+
+APPLIED_KEYWORDS = {"scaling", "softcap", "s_aux"}
+# These reach attention without changing its result. Flash kernels read the last two in place of the mask.
+INERT_KEYWORDS = {
+    "cache_position",
+    "output_attentions",
+    "output_hidden_states",
+    "output_router_logits",
+    "position_ids",
+    "use_cache",
+    "is_causal",
+    "sliding_window",
+}
+
+
+class _Probe:
+    """Notes what each layer asks of its attention, during a pass over one token."""
+
+    def __init__(self, context: int) -> None:
+        self.masks = MaskReader(context)
+        self.specs: list[LayerSpec] = []
+
+    def note(self, key: Tensor, value: Tensor, mask: Any, options: dict[str, Any]) -> None:
+        """key and value are [1, kv_heads, 1, d]."""
+        if key.shape != value.shape:
+            raise ValueError("its keys and values differ in width")
+        for name in sorted(options.keys() - APPLIED_KEYWORDS - INERT_KEYWORDS):
+            if _is_set(options[name]):
+                raise ValueError(f"its attention takes `{name}`, which tree attention would ignore")
+        _, kv_heads, _, head_dim = key.shape
+        spec = LayerSpec(
+            kv_heads=kv_heads,
+            head_dim=head_dim,
+            scale=options.get("scaling") or head_dim**-0.5,
+            dtype=key.dtype,
+            device=key.device,
+            window=self.masks.window(mask),
+            softcap=options.get("softcap"),
+            sinks=options.get("s_aux"),
+        )
+        self.specs.append(spec)
+
+
+# Forward keywords do not reach a mask builder, so the running probe cannot be passed as one.
+_probe: ContextVar[_Probe] = ContextVar("probe")
+
+
+def _is_set(value: Any) -> bool:
+    """False for the values that switch an option off, such as a dropout of 0."""
+    return isinstance(value, Tensor) or bool(value)
 
 
 def _attention(
-    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: Any, **options: Any
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any
 ) -> tuple[Tensor, None]:
     query, key, value = (tensor.transpose(1, 2) for tensor in (query, key, value))
-    if "probe" in options:
-        return options["probe"](query, key, value, options), None
-    if "attend" not in options:
-        raise ValueError("its layers do not pass forward keywords on to their attention")
     attend: Attend = options["attend"]
     return attend(query.contiguous(), key.contiguous(), value.contiguous()), None
 
 
+def _probe_attention(
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any
+) -> tuple[Tensor, None]:
+    if "attend" not in options:
+        raise ValueError("its layers do not pass forward keywords on to their attention")
+    _probe.get().note(key, value, attention_mask, options)
+    return torch.zeros_like(query).transpose(1, 2).contiguous(), None
+
+
+def _probe_mask(**arguments: Any) -> Tensor:
+    return _probe.get().masks.build(**arguments)
+
+
 AttentionInterface.register(IMPLEMENTATION, _attention)
+AttentionInterface.register(PROBE_IMPLEMENTATION, _probe_attention)
+AttentionMaskInterface.register(PROBE_IMPLEMENTATION, _probe_mask)
 
 
 def connect(model: PreTrainedModel) -> list[LayerSpec]:
     """Switch the model to our attention and return what each of its layers asks of it."""
-    config, specs = model.config.get_text_config(), list[LayerSpec]()
+    from eagle.target.model import context_limit  # that module imports this one
 
-    def probe(query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any]) -> Tensor:
-        if key.shape != value.shape:
-            raise ValueError("its keys and values differ in width")
-        specs.append(
-            LayerSpec(
-                kv_heads=key.shape[2],
-                head_dim=key.shape[3],
-                scale=options.get("scaling") or key.shape[3] ** -0.5,
-                dtype=key.dtype,
-                device=key.device,
-                window=options.get("sliding_window") or _configured_window(config, len(specs)),
-                softcap=options.get("softcap"),
-                sinks=options.get("s_aux"),
-            )
-        )
-        return torch.zeros_like(query).contiguous()
-
-    model.set_attn_implementation(IMPLEMENTATION)
+    config = model.config.get_text_config()
+    context = context_limit(config)
+    probe = _Probe(context)
     tokens = torch.zeros(1, 1, dtype=torch.long, device=input_device(model))
-    model.get_decoder()(tokens, use_cache=False, probe=probe)
-    if len(specs) != config.num_hidden_layers:
+    model.set_attn_implementation(PROBE_IMPLEMENTATION)
+    previous = _probe.set(probe)
+    try:
+        model.get_decoder()(tokens, use_cache=False, attend=None)
+    finally:
+        _probe.reset(previous)
+    if len(probe.specs) != config.num_hidden_layers:
         raise ValueError(
-            f"{len(specs)} of its {config.num_hidden_layers} layers use transformers' attention interface; "
+            f"{len(probe.specs)} of its {config.num_hidden_layers} layers use transformers' attention interface; "
             "recurrent, convolutional and custom attention layers cannot verify a tree"
         )
-    return specs
+    model.set_attn_implementation(IMPLEMENTATION)
+    _warn_of_a_shorter_cache(model, probe.specs, context)
+    return probe.specs
 
 
-def _configured_window(config: Any, layer: int) -> int | None:
-    """Some models apply their window only through the mask, which our attention does not read."""
-    kinds = getattr(config, "layer_types", None)
-    slides = kinds[layer] == "sliding_attention" if kinds else getattr(config, "use_sliding_window", True)
-    return (getattr(config, "sliding_window", None) or None) if slides else None
+def _warn_of_a_shorter_cache(model: PreTrainedModel, specs: list[LayerSpec], context: int) -> None:
+    """transformers sizes its cache from the config, so `generate` can forget tokens that the model attends to."""
+    for layer, spec in zip(DynamicCache(config=model.config).layers, specs, strict=False):
+        kept = getattr(layer, "sliding_window", None)
+        if kept and kept < (spec.window or context):
+            log.warning(
+                "%s does not apply the sliding_window=%d of its config. Decoding follows the model, so past that "
+                "length it equals transformers' generate only with use_cache=False, or without that key.",
+                type(model).__name__,
+                kept,
+            )
+            return
 
 
 def input_device(model: PreTrainedModel) -> torch.device:

@@ -1,14 +1,18 @@
 """Each family, as a tiny random model of its real class: capture, train, then tree decoding."""
 
+from functools import partial
+from unittest import mock
+
 import pytest
 import torch
 from transformers import AutoConfig, T5Config
+from transformers.masking_utils import create_causal_mask
 
 from eagle import DataConfig, Engine, HeadConfig, TargetConfig, TrainConfig, native, train
 from eagle.attention import KVCache
 from eagle.data.store import Store
 from eagle.heads import Checkpoint
-from eagle.target import bridge, load_target
+from eagle.target import Target, bridge, load_target
 from tests import tiny
 
 LLAMA3 = {"rope_type": "llama3", "rope_theta": 5e5, "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
@@ -74,6 +78,87 @@ def test_a_model_that_cannot_verify_a_tree_is_refused_by_name(family, changes):
     stock = tiny.model(family, num_hidden_layers=2, **changes)
     with pytest.raises(ValueError, match=rf"\({type(stock).__name__}\) cannot be a target"):
         tiny.target(stock)
+
+
+LONG_PROMPT = list(range(30, 70))
+PAST_THE_CHECK = 24  # the load-time check is too short to see a rule that starts here
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "windows"),
+    [
+        ("llama", {}, [None, None]),
+        ("olmo2", {}, [None, None]),
+        ("granite", {}, [None, None]),
+        ("moshi", {"ffn_dim": 128}, [None, None]),
+        ("mistral", {}, [PAST_THE_CHECK] * 2),
+        ("gemma2", {"head_dim": 16}, [PAST_THE_CHECK, None]),
+    ],
+)
+def test_a_window_in_the_config_applies_only_where_the_model_applies_it(family, changes, windows):
+    stock = tiny.model(family, num_hidden_layers=2, sliding_window=PAST_THE_CHECK, **changes)
+    with mock.patch.object(bridge.log, "warning") as warning:
+        target = tiny.target(stock)
+    assert [spec.window for spec in target.specs] == windows
+    found = Engine(target, tiny.head(target)).generate(LONG_PROMPT, mode="static_tree", max_new_tokens=10).token_ids
+    assert found == tiny.greedy(stock, LONG_PROMPT, 10, use_cache=False)
+    # generate's cache drops tokens by the config's window, even where the model attends to them.
+    assert warning.called == (found != tiny.greedy(stock, LONG_PROMPT, 10))
+
+
+SPARSE = {
+    "index_topk": PAST_THE_CHECK,
+    "num_key_value_heads": 4,
+    "kv_lora_rank": 16,
+    "q_lora_rank": 16,
+    "qk_rope_head_dim": 8,
+    "qk_nope_head_dim": 8,
+    "v_head_dim": 16,
+    "index_n_heads": 2,
+    "index_head_dim": 16,
+}
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "cause"),
+    [
+        ("deepseek_v32", SPARSE, "`indices`"),
+        ("glm_moe_dsa", SPARSE, "`indices`"),
+        ("doge", {"keep_window_size": PAST_THE_CHECK}, "a mask or bias of the model's own"),
+    ],
+)
+def test_a_model_that_gives_its_attention_something_more_is_refused_by_name(family, changes, cause):
+    stock = tiny.model(family, num_hidden_layers=2, **changes)
+    with pytest.raises(ValueError, match=rf"\({type(stock).__name__}\) cannot be a target: .*{cause}"):
+        tiny.target(stock)
+
+
+@pytest.mark.parametrize(
+    "rule",
+    [
+        lambda batch, head, query, key: query // 32 == key // 32,
+        lambda batch, head, query, key: (query - key < 32) | (key < 4),
+    ],
+    ids=["chunks", "a window and the first tokens"],
+)
+def test_a_mask_that_is_not_a_sliding_window_is_refused(rule, monkeypatch):
+    masked = partial(create_causal_mask, and_mask_function=rule)
+    monkeypatch.setattr("transformers.models.llama.modeling_llama.create_causal_mask", masked)
+    with pytest.raises(ValueError, match="neither causal nor a causal sliding window"):
+        tiny.target(tiny.model(num_hidden_layers=1))
+
+
+@pytest.mark.parametrize("first", ["tokenizer", "generation config"])
+def test_decoding_stops_at_the_end_token_of_the_tokenizer_or_of_the_generation_config(first):
+    stock, tokenizer = tiny.model(num_hidden_layers=1), tiny.tokenizer()
+    answer = tiny.greedy(stock, [1, 2, 3], 8)
+    early, late = answer[2], answer[5]
+    tokenizer.eos_token = tokenizer.convert_ids_to_tokens(early if first == "tokenizer" else late)
+    stock.generation_config.eos_token_id = late if first == "tokenizer" else [early]
+    expected = tiny.greedy(stock, [1, 2, 3], 8, eos_token_id=[early, late])
+    found = Engine(Target(stock, tokenizer, TargetConfig(pack=False))).generate([1, 2, 3], max_new_tokens=8)
+    assert (found.token_ids, found.finish_reason) == (expected, "end")
+    assert len(expected) == 3
 
 
 def test_the_load_time_check_catches_a_pass_that_is_silently_wrong(monkeypatch):
