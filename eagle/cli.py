@@ -133,10 +133,13 @@ class GuardMultirun(Callback):
 
 
 class _Handler(logging.StreamHandler):
-    """Writes to whatever stderr is now, which under a progress bar is the bar's console."""
+    """Writes to whatever stderr is now, which under a progress bar is the bar's console.
+
+    A record that carries an exception is followed by its traceback.
+    """
 
     def emit(self, record: logging.LogRecord) -> None:
-        print(("warning: " if record.levelno > logging.INFO else "") + record.getMessage(), file=sys.stderr)
+        print(("warning: " if record.levelno > logging.INFO else "") + self.format(record), file=sys.stderr)
 
 
 def _one_line(error: BaseException, command: str) -> str:
