@@ -256,6 +256,8 @@ class Serve(Decoding):
     queue: int = 64  # prompts that may wait for a place in the batch
     api_key: str | None = None  # None: DRAFTHEAD_API_KEY, if that is set
     model_name: str | None = None  # None: the target's
+    allowed_hosts: list[str] = field(default_factory=list)  # more names to answer under, such as a proxy's
+    drain_seconds: float = 25.0  # for requests to finish after SIGTERM; Kubernetes and Slurm kill after 30
 
     def run(self) -> None:
         self.check_head(not self.target.name)
@@ -265,11 +267,17 @@ class Serve(Decoding):
             (not 0 <= self.port < 2**16, f"port={self.port} must be from 0 to 65535"),
             (not self.host, "host is empty; 0.0.0.0 listens everywhere"),
             (self.queue < 0, f"queue={self.queue} must be at least 0"),
+            (not self.drain_seconds >= 0, f"drain_seconds={self.drain_seconds} must be at least 0"),
             (self.target.tensor_parallel > 1, "serve runs in one process; spread the target with target.device_map"),
         ):
             if broken:
                 raise ValueError(message)
-        six, stop = ":" in self.host, threading.Event()
+        for name in self.allowed_hosts:
+            if not name or ":" in name or "/" in name:
+                raise ValueError(
+                    f"allowed_hosts has {name!r}; give a name with no scheme or port, as in llm.example.com"
+                )
+        six = ":" in self.host
         family = socket.AF_INET6 if six else socket.AF_INET
         with socket.create_server((self.host, self.port), family=family) as listener:
             from eagle.serving.server import serve
@@ -278,9 +286,37 @@ class Serve(Decoding):
             engine.generate([0], max_new_tokens=4)  # so that no request waits for `auto` to time the machine
             if not key and self.host not in ("127.0.0.1", "::1", "localhost"):
                 log.warning("Anyone who can reach this machine can use the server; DRAFTHEAD_API_KEY guards it")
-            signal.signal(signal.SIGTERM, lambda *_: stop.set())
+            stop, abort = self._events_for_sigterm()
             log.info("Serving on http://%s:%d", f"[{self.host}]" if six else self.host, listener.getsockname()[1])
-            serve(engine, listener, self.queue, key and key.strip(), self.model_name, stop)
+            allowed_hosts = list(self.allowed_hosts)
+            if allowed_hosts or not key:  # with a key and no list, every name is allowed already
+                allowed_hosts.append(self.host)
+            serve(
+                engine,
+                listener,
+                self.queue,
+                key and key.strip(),
+                self.model_name,
+                stop,
+                abort=abort,
+                drain_seconds=self.drain_seconds,
+                allowed_hosts=allowed_hosts,
+            )
+
+    @staticmethod
+    def _events_for_sigterm() -> tuple[threading.Event, threading.Event]:
+        """The events that the first SIGTERM and the second set."""
+        first = threading.Event()
+        second = threading.Event()
+
+        def on_sigterm(*_: object) -> None:
+            if first.is_set():
+                second.set()
+            else:
+                first.set()
+
+        signal.signal(signal.SIGTERM, on_sigterm)
+        return first, second
 
 
 @dataclass

@@ -21,6 +21,8 @@ from eagle.decoding import Update
 from eagle.decoding.sampling import derive_seed
 from eagle.decoding.sequence import SOURCE_NAMES, Row
 from eagle.serving import protocol
+from eagle.serving.errors import Guard, as_api_error, error_response, shutting_down
+from eagle.serving.hosts import HostPolicy
 from eagle.serving.protocol import ApiError, Reply
 from eagle.serving.worker import Job, Worker
 
@@ -34,14 +36,15 @@ Body = TypeVar("Body", bound=protocol.Request)
 
 
 class Api:
-    def __init__(self, worker: Worker, model: str, api_key: str | None) -> None:
+    def __init__(self, worker: Worker, model: str, api_key: str | None, hosts: HostPolicy) -> None:
         self.worker, self.engine, self.model, self._key = worker, worker.engine, model, api_key
+        self._hosts = hosts
         self._started, self._watchers = int(time.time()), set[asyncio.Task]()
 
     def app(self) -> FastAPI:
         app = FastAPI(title="drafthead", openapi_url=None)
         app.get("/")(lambda: HTMLResponse(PAGE.read_bytes(), headers={"Content-Security-Policy": PAGE_POLICY}))
-        app.get("/health")(lambda: {"status": "ok"})
+        app.get("/health")(self.health)
         guarded = APIRouter(dependencies=[Depends(self.authorise)])
         guarded.get("/metrics")(self.metrics)
         guarded.get("/v1/models")(lambda: {"object": "list", "data": [self.describe(self.model)]})
@@ -50,9 +53,15 @@ class Api:
         guarded.post("/v1/completions")(self.complete)
         guarded.post("/rounds")(self.rounds)
         app.include_router(guarded)
-        for kind in (ApiError, HTTPException, ClientDisconnect):
+        for kind in (HTTPException, ClientDisconnect):
             app.add_exception_handler(kind, _refuse)
+        app.add_middleware(Guard, hosts=self._hosts)
         return app
+
+    async def health(self) -> dict[str, str]:
+        if self.worker.stop.is_set():
+            raise shutting_down()
+        return {"status": "ok"}
 
     async def authorise(self, request: Request) -> None:
         scheme, _, key = request.headers.get("authorization", "").partition(" ")
@@ -104,11 +113,8 @@ class Api:
 
         if body.stream:
             return _event_stream(events())
-        try:
-            async for _ in job.updates():
-                pass
-        except RuntimeError as error:
-            raise ApiError(500, str(error)) from error
+        async for _ in job.updates():
+            pass
         return JSONResponse(reply.whole(generations, protocol.usage(generations, body.n)))
 
     async def _start(self, request: Request, body: protocol.Request, plain: bool = False) -> Job:
@@ -116,9 +122,11 @@ class Api:
         if (answers := len(body.given()) * body.n) > self.worker.capacity:
             raise ApiError(400, f"it asks for {answers} answers, and this server holds {self.worker.capacity}", "n")
         job = Job(await run_in_threadpool(self._rows, body), body.stream, plain)
-        if not self.worker.submit(job):
+        try:
+            self.worker.submit(job)
+        except ApiError:
             self.worker.metrics.requests.labels("refused").inc()
-            raise ApiError(429, "the queue is full; try again shortly", code="rate_limit_exceeded")
+            raise
 
         async def watch() -> None:
             while (await request.receive())["type"] != "http.disconnect":  # which also follows a finished reply
@@ -140,6 +148,8 @@ class Api:
         except ValueError as error:
             code = "context_length_exceeded" if "target's context" in str(error) else None
             raise ApiError(400, str(error), "messages" if hasattr(body, "messages") else "prompt", code) from error
+        except RecursionError as error:  # JSON text inside a message escapes the body's own limit on depth
+            raise ApiError(400, "a message is nested too deeply", "messages") from error
         return rows
 
     def _round(self, update: Update) -> dict[str, Any]:
@@ -183,14 +193,16 @@ def _event_stream(events: AsyncIterator[Any]) -> StreamingResponse:
         try:
             async for event in events:
                 yield f"data: {json.dumps(event)}\n\n"
-        except RuntimeError as error:
-            yield f"data: {json.dumps(ApiError(500, str(error)).body)}\n\n"
+        except (asyncio.CancelledError, GeneratorExit):  # nobody is reading any more
+            raise
+        except BaseException as error:  # the status has been sent, so the error travels as an event
+            yield f"data: {json.dumps(as_api_error(error).body)}\n\n"
         yield "data: [DONE]\n\n"
 
     return StreamingResponse(lines(), media_type="text/event-stream", headers={"Cache-Control": "no-cache"})
 
 
 async def _refuse(_: Request, error: Exception) -> Response:
-    if not isinstance(error, ApiError):
-        error = ApiError(getattr(error, "status_code", 400), getattr(error, "detail", "the client left"))
-    return JSONResponse(error.body, error.status, {"Retry-After": "1"} if error.status == 429 else None)
+    if isinstance(error, HTTPException):
+        return error_response(ApiError(error.status_code, error.detail))
+    return error_response(ApiError(400, "the client left"))

@@ -2,14 +2,18 @@
 
 import socket
 import threading
+from collections.abc import Sequence
 from pathlib import Path
 
 import uvicorn
 
 from eagle.decoding import Engine
 from eagle.serving.app import Api
+from eagle.serving.hosts import HostPolicy
 from eagle.serving.metrics import Metrics
 from eagle.serving.worker import Worker
+
+FLUSH_SECONDS = 2  # for the last replies to reach their clients, once decoding has ended
 
 
 def serve(
@@ -19,29 +23,39 @@ def serve(
     api_key: str | None = None,
     model_name: str | None = None,
     stop: threading.Event | None = None,
+    *,
+    abort: threading.Event | None = None,
+    drain_seconds: float = 0.0,
+    allowed_hosts: Sequence[str] = (),
 ) -> None:
-    """Answer requests on a listening socket until `stop` is set or Ctrl-C is pressed.
+    """Answer requests on a listening socket.
+
+    Once `stop` is set, new requests are refused, and those already admitted have `drain_seconds` to finish.
+    `abort` or Ctrl-C ends them at once.
 
     The engine keeps the calling thread and HTTP gets a new one. The other way round, OpenMP would start a second
     pool of threads, and slow both.
     """
-    target, stop = engine.target.name, stop or threading.Event()
+    stop = stop or threading.Event()
+    abort = abort or threading.Event()
     # Connections inherit this. Without it, each reply's last packet waits 40 ms for an acknowledgement.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    worker = Worker(engine, queue, Metrics())
-    api = Api(worker, model_name or (Path(target).name if Path(target).is_absolute() else target), api_key)
-    http = uvicorn.Server(uvicorn.Config(api.app(), log_level="warning", timeout_graceful_shutdown=2))
+    worker = Worker(engine, queue, Metrics(), stop)
+    hosts = HostPolicy(listener.getsockname()[0], allowed_hosts, has_key=bool(api_key))
+    target = engine.target.name
+    api = Api(worker, model_name or (Path(target).name if Path(target).is_absolute() else target), api_key, hosts)
+    http = uvicorn.Server(uvicorn.Config(api.app(), log_level="warning", timeout_graceful_shutdown=FLUSH_SECONDS))
 
     def answer() -> None:
         try:
             http.run([listener])
         finally:
-            stop.set()
+            abort.set()  # no client is left to decode for
 
     thread = threading.Thread(target=answer, name="http")
     thread.start()
     try:
-        worker.run(stop)
+        worker.run(drain_seconds, abort)
     finally:
         http.should_exit = True
         thread.join()

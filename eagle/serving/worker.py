@@ -11,7 +11,9 @@ from contextlib import suppress
 from eagle.decoding import Engine, Update
 from eagle.decoding.scheduler import Scheduler
 from eagle.decoding.sequence import Row
+from eagle.serving.errors import shutting_down
 from eagle.serving.metrics import Metrics
+from eagle.serving.protocol import ApiError
 
 log = logging.getLogger(__name__)
 
@@ -28,13 +30,14 @@ class Job:
         self.unfinished = len(rows)
         self._loop, self._out = asyncio.get_running_loop(), asyncio.Queue[list[Update] | None]()
         self._held, self._sent = list[Update](), 0.0
+        self._error: ApiError | None = None
 
     async def updates(self) -> AsyncIterator[list[Update]]:
-        """Until every row has ended. Raises RuntimeError if the job was dropped before that."""
+        """Until every row has ended. Raises ApiError if the job was dropped before that."""
         while (updates := await self._out.get()) is not None:
             yield updates
-        if self.unfinished:
-            raise RuntimeError("decoding was stopped before the answer ended; see the server's log")
+        if self._error:
+            raise self._error
 
     def add(self, update: Update) -> None:
         self._held.append(update)
@@ -42,7 +45,11 @@ class Job:
             self._send(self._held)
             self._held, self._sent = [], time.perf_counter()
 
-    def close(self) -> None:
+    def close(self, error: ApiError | None = None) -> None:
+        """End `updates`, with `error` if the answer is incomplete."""
+        self._error = error
+        if self._held:
+            self._send(self._held)
         self._send(None)
 
     def _send(self, item: list[Update] | None) -> None:
@@ -51,8 +58,11 @@ class Job:
 
 
 class Worker:
-    def __init__(self, engine: Engine, waiting: int, metrics: Metrics) -> None:
+    """Decodes the admitted jobs. It admits none once `stop` is set."""
+
+    def __init__(self, engine: Engine, waiting: int, metrics: Metrics, stop: threading.Event) -> None:
         self.engine, self.metrics, self.capacity = engine, metrics, engine.settings.batch_size + waiting
+        self.stop = stop
         self._inbox: queue.SimpleQueue[Job] = queue.SimpleQueue()
         self._jobs: set[Job] = set()
         self._owners: dict[int, Job] = {}  # by the id of a row's generation
@@ -61,25 +71,48 @@ class Worker:
         metrics.running.set_function(lambda: sum(len(each.batch.rows) for each in list(self._schedulers.values())))
         metrics.admitted.set_function(lambda: self._admitted)
 
-    def submit(self, job: Job) -> bool:
-        """From any thread. False if the queue has no room for it."""
+    def submit(self, job: Job) -> None:
+        """From any thread. Raises ApiError if the server is shutting down or the queue has no room."""
+        # All under the lock, so that no job can arrive after the worker's last look at the inbox.
         with self._lock:
+            if self.stop.is_set():
+                raise shutting_down()
             if self._admitted + len(job.rows) > self.capacity:
-                return False
+                raise ApiError(429, "the queue is full; try again shortly", code="rate_limit_exceeded")
             self._admitted += len(job.rows)
-        self._inbox.put(job)
-        return True
+            self._inbox.put(job)
 
-    def run(self, stop: threading.Event) -> None:
+    def run(self, drain_seconds: float, abort: threading.Event) -> None:
+        """Decode until `stop` is set and the admitted jobs have ended, or their time is up, or `abort` is set."""
         try:
-            while not stop.is_set():
-                try:
-                    self._step()
-                except Exception:
-                    log.exception("Decoding failed, so the running requests are dropped")
-                    self._drop_all()
+            while not self.stop.is_set() and not abort.is_set():
+                self._step_or_drop()
+            self._drain(drain_seconds, abort)
         finally:
-            self._drop_all()
+            self._shut_down()
+
+    def _drain(self, seconds: float, abort: threading.Event) -> None:
+        deadline = time.monotonic() + seconds
+        if self._admitted and not abort.is_set():
+            log.info("Stopping: the requests in flight have %g s to finish", seconds)
+        while self._admitted and not abort.is_set() and time.monotonic() < deadline:
+            self._step_or_drop()
+
+    def _shut_down(self) -> None:
+        with self._lock:
+            self.stop.set()
+        while not self._inbox.empty():
+            self._register(self._inbox.get())
+        if self._jobs:
+            log.warning("Stopped with %d of the requests unfinished", len(self._jobs))
+        self._drop_all(shutting_down("the server shut down before the answer ended"))
+
+    def _step_or_drop(self) -> None:
+        try:
+            self._step()
+        except Exception:
+            log.exception("Decoding failed, so the running requests are dropped")
+            self._drop_all(ApiError(500, "decoding was stopped before the answer ended; see the server's log"))
 
     def _step(self) -> None:
         with suppress(queue.Empty):
@@ -89,7 +122,7 @@ class Worker:
             for row in job.rows:
                 if not row.generation.finish_reason:
                     self._schedulers[job.plain].cancel(row)
-            self._end(job, "cancelled")
+            self._end(job, "cancelled", ApiError(400, "the client left"))
         for plain, scheduler in list(self._schedulers.items()):
             if not scheduler.busy:  # which frees its cache
                 del self._schedulers[plain]
@@ -104,9 +137,12 @@ class Worker:
                 ended = update.generation.finish_reason is not None and last[id(update.generation)] is update
                 self._deliver(job, update, ended)
 
-    def _admit(self, job: Job) -> None:
+    def _register(self, job: Job) -> None:
         self._jobs.add(job)
         self._owners |= {id(row.generation): job for row in job.rows}
+
+    def _admit(self, job: Job) -> None:
+        self._register(job)
         if job.plain not in self._schedulers:
             settings = self.engine.settings
             self._schedulers[job.plain] = self.engine.scheduler(settings.plain() if job.plain else settings)
@@ -121,9 +157,9 @@ class Worker:
         if not job.unfinished:
             job.close()
 
-    def _end(self, job: Job, outcome: str) -> None:
+    def _end(self, job: Job, outcome: str, error: ApiError) -> None:
         self._release(job, outcome)
-        job.close()
+        job.close(error)
 
     def _release(self, job: Job, outcome: str) -> None:
         self._jobs.remove(job)
@@ -133,7 +169,7 @@ class Worker:
             self._admitted -= len(job.rows)
         self.metrics.requests.labels(outcome).inc()
 
-    def _drop_all(self) -> None:
+    def _drop_all(self, error: ApiError) -> None:
         self._schedulers.clear()
         for job in list(self._jobs):
-            self._end(job, "failed")
+            self._end(job, "failed", error)

@@ -11,16 +11,16 @@ from eagle.serving.server import serve
 @contextmanager
 def running(engine, **settings):
     """A real server on a free loopback port. Yields its URL."""
-    stop = threading.Event()
+    abort = settings.setdefault("abort", threading.Event())
     with socket.create_server(("127.0.0.1", 0)) as listener:
         url = f"http://127.0.0.1:{listener.getsockname()[1]}"
-        settings |= {"stop": stop, "model_name": "tiny"}
+        settings |= {"model_name": "tiny"}
         thread = threading.Thread(target=serve, args=(engine, listener), kwargs=settings)
         thread.start()
         try:
             yield url
         finally:
-            stop.set()
+            abort.set()
             thread.join()
 
 

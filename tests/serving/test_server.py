@@ -5,21 +5,27 @@ import json
 import re
 import signal
 import socket
+import subprocess
+import sys
 import threading
 import time
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 
 import httpx
 import openai
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from eagle import DecodeConfig, Engine
+from eagle import DecodeConfig, Engine, TargetConfig
+from eagle.commands import Serve
 from eagle.decoding.scheduler import Scheduler
+from eagle.serving.hosts import HostPolicy
+from eagle.serving.protocol import ApiError, Reply
 from tests import tiny
-from tests.processes import QUICK, run_program, start
+from tests.processes import QUICK, environment, run_program, start
 
 HELLO = [{"role": "user", "content": "hello"}]
 JSON = {"content-type": "application/json"}
@@ -47,6 +53,18 @@ def wait_for(condition):
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.01)
+
+
+def error_of(reply):
+    """The status and the message of a reply, which must have OpenAI's error shape."""
+    error = reply.json()["error"]
+    assert set(error) == {"message", "type", "param", "code"}
+    return reply.status_code, error["message"]
+
+
+def tool_call_with(arguments):
+    call = {"type": "function", "function": {"name": "f", "arguments": arguments}}
+    return {"messages": [*HELLO, {"role": "assistant", "tool_calls": [call]}, *HELLO]}
 
 
 @pytest.fixture
@@ -149,7 +167,7 @@ def test_a_full_queue_answers_429_and_a_client_that_leaves_frees_its_place(targe
     body, clients = json.dumps({"messages": HELLO, "stream": stream}), []
     for count in (1, 2):  # one decodes, and one waits
         clients.append(socket.create_connection(("127.0.0.1", httpx.URL(url).port)))
-        head = f"Host: x\r\nContent-Type: application/json\r\nContent-Length: {len(body)}"
+        head = f"Host: localhost\r\nContent-Type: application/json\r\nContent-Length: {len(body)}"
         clients[-1].sendall(f"POST /v1/chat/completions HTTP/1.1\r\n{head}\r\n\r\n{body}".encode())
         wait_for(lambda count=count: metrics(url)["admitted_rows"] == count)
     gate.release(2)
@@ -233,6 +251,150 @@ def test_a_failure_in_the_engine_reaches_its_clients_and_the_server_goes_on(url,
     assert client.chat.completions.create(model="tiny", messages=HELLO).choices[0].finish_reason
 
 
+def test_tool_arguments_that_are_nested_too_deeply_are_a_400(url, request):
+    request.addfinalizer(partial(sys.setrecursionlimit, sys.getrecursionlimit()))
+    sys.setrecursionlimit(1000)  # Python's default, which torch.compile raises for the rest of a process
+    reply = httpx.post(f"{url}/v1/chat/completions", json=tool_call_with('{"a":' * 500 + "1" + "}" * 500))
+    status, message = error_of(reply)
+    assert status == 400
+    assert re.search("nest|deep", message)
+
+
+class Panic(BaseException):
+    """As the tokenizer's Rust code raises."""
+
+
+@pytest.mark.parametrize("kind", [KeyError, RuntimeError, Panic])
+@pytest.mark.parametrize(
+    ("owner", "method", "stream"), [(Engine, "encode", False), (Reply, "whole", False), (Reply, "chunk", True)]
+)
+def test_an_unexpected_error_is_logged_and_answered_in_openais_shape(url, monkeypatch, kind, owner, method, stream):
+    def fail(*_, **__):
+        raise kind("a private detail")
+
+    logged = []
+    monkeypatch.setattr("eagle.serving.errors.log.handle", logged.append)
+    monkeypatch.setattr(owner, method, fail)
+    with pytest.raises(openai.APIError) as caught:
+        list(connect(url).chat.completions.create(model="tiny", messages=HELLO, max_tokens=2, stream=stream))
+    message = "the server failed to answer; see the server's log"
+    assert caught.value.body == {"message": message, "type": "server_error", "param": None, "code": None}
+    assert stream or caught.value.status_code == 500
+    assert [record.exc_info[0] for record in logged] == [kind]
+
+
+@pytest.mark.parametrize("header", [{"Host": "other.example:8000"}, {"Origin": "http://other.example"}], ids=str)
+def test_another_sites_page_is_refused_on_every_route(url, header):
+    with httpx.Client(base_url=url, headers=header) as client:
+        replies = [client.get(path) for path in ("/", "/health", "/metrics", "/v1/models", "/v1/models/tiny", "/none")]
+        replies += [client.post(path, json={"messages": HELLO}) for path in ("/v1/chat/completions", "/rounds")]
+        replies += [client.post("/v1/completions", json={"prompt": "a"})]
+    for status, message in map(error_of, replies):
+        assert status == 403
+        assert "allowed_hosts" in message
+
+
+PROXY = {"allowed_hosts": ["LLM.example", "*.lab.example"]}
+
+
+@pytest.mark.parametrize(
+    ("settings", "answered", "refused"),
+    [
+        (
+            {},
+            [
+                {"Host": "localhost"},
+                {"Host": "LOCALHOST.:9000"},
+                {"Host": "[::1]:9000", "Origin": "http://[::1]:9000"},
+                {"Host": "192.0.2.7:9000", "Origin": "http://192.0.2.7:9000"},  # a forwarded port
+                {"Host": "host.docker.internal:8000"},
+                {"Origin": "http://localhost:3000"},
+                {"Origin": "https://127.0.0.1"},
+                {"Origin": "vscode-webview://editor"},
+            ],
+            [
+                {"Host": "other.example:8000", "Origin": "http://other.example:8000"},
+                {"Host": "localhost.other.example"},
+                {"Host": "127.0.0.1.other.example"},
+                {"Host": "neighbour.local"},
+                {"Host": "neighbour"},
+                {"Host": "[::1"},
+                {"Origin": "null"},
+                {"Origin": "http://192.0.2.7"},
+                {"Origin": "http://localhost.other.example"},
+            ],
+        ),
+        (
+            PROXY,
+            [{}, {"Host": "llm.example:443"}, {"Host": "a.lab.example"}, {"Origin": "https://llm.example"}],
+            [{"Host": "otherlab.example"}, {"Host": "llm.example", "Origin": "https://other.example"}],
+        ),
+        ({"allowed_hosts": ["*"]}, [{"Host": "other.example", "Origin": "https://third.example"}], []),
+        ({"api_key": "k"}, [{"Host": "other.example", "Origin": "https://third.example"}], []),
+        (PROXY | {"api_key": "k"}, [{"Host": "llm.example"}], [{"Host": "other.example"}]),
+    ],
+    ids=["default", "proxy", "any", "key", "key and proxy"],
+)
+def test_which_hosts_and_origins_are_answered(engine, start_server, settings, answered, refused):
+    with httpx.Client(base_url=start_server(engine, **settings), headers={"Authorization": "Bearer k"}) as client:
+        for status, cases in ((200, answered), (403, refused)):
+            for headers in cases:
+                assert client.get("/v1/models", headers=headers).status_code == status, headers
+
+
+def test_a_server_that_listens_everywhere_also_answers_under_local_names(monkeypatch):
+    monkeypatch.setattr(socket, "gethostname", lambda: "Node7.cluster.example")
+    policy = HostPolicy("0.0.0.0", [], has_key=False)
+    for name in ("gpu-box", "gpu-box.local", "llm.default.svc.cluster.local", "node7.cluster.example", "192.0.2.7"):
+        policy.check(f"{name}:8000", f"http://{name}:8000")
+    with pytest.raises(ApiError):
+        policy.check("other.example:8000", None)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"allowed_hosts": ["https://llm.example"]}, "no scheme or port"),
+        ({"allowed_hosts": ["llm.example:443"]}, "no scheme or port"),
+        ({"drain_seconds": -1}, "at least 0"),
+    ],
+)
+def test_bad_server_settings_are_refused_before_the_target_loads(tmp_path, settings, message):
+    with pytest.raises(ValueError, match=message):
+        Serve(target=TargetConfig(str(tmp_path)), port=0, **settings).run()
+
+
+def test_a_stopping_server_refuses_new_requests_and_finishes_the_others(stock, target, start_server, gate):
+    stop, ended = threading.Event(), threading.Event()
+    url = start_server(Engine(target, decode=DecodeConfig(batch_size=1)), stop=stop, abort=ended, drain_seconds=600)
+    chat, body = f"{url}/v1/chat/completions", {"messages": HELLO, "max_tokens": 6}
+    with ThreadPoolExecutor(2) as pool:
+        replies = [pool.submit(httpx.post, chat, json=body, timeout=30) for _ in range(2)]
+        wait_for(lambda: metrics(url)["admitted_rows"] == 2)
+        gate.release(1)
+        wait_for(lambda: metrics(url)["running_rows"] == 1)  # and the other waits
+        stop.set()
+        assert error_of(httpx.get(f"{url}/health")) == (503, "the server is shutting down")
+        assert error_of(httpx.post(chat, json=body)) == (503, "the server is shutting down")
+        gate.release(100)
+    texts = [reply.result().json()["choices"][0]["message"]["content"] for reply in replies]
+    assert texts == [expected_text(stock, target, HELLO, 6)[0]] * 2
+    wait_for(ended.is_set)  # the server sets it as its HTTP thread ends
+
+
+def test_requests_that_outlast_the_time_to_finish_fail_in_openais_shape(engine, start_server, gate):
+    stop = threading.Event()
+    url = start_server(engine, stop=stop, drain_seconds=0.05)
+    with ThreadPoolExecutor(1) as pool:
+        whole = pool.submit(httpx.post, f"{url}/v1/chat/completions", json={"messages": HELLO}, timeout=30)
+        stream = connect(url).chat.completions.create(model="tiny", messages=HELLO, stream=True, timeout=30)
+        wait_for(lambda: metrics(url)["admitted_rows"] == 2)
+        stop.set()
+        with pytest.raises(openai.APIError, match="shut down before the answer ended"):
+            list(stream)
+    assert error_of(whole.result()) == (503, "the server shut down before the answer ended")
+
+
 def test_memory_is_flat_over_1000_requests(start_server):
     target = tiny.target(tiny.model(num_hidden_layers=1), pack=True)
     url = start_server(Engine(target, tiny.head(target), replace(DecodeConfig(), mode="chain", depth=1, lookup=True)))
@@ -266,3 +428,47 @@ def test_the_command_serves_on_loopback_for_the_example_client_and_stops_on_sigt
         assert (process.communicate(timeout=20)[0], process.returncode) == ("", 0)
     finally:
         process.kill()
+
+
+FAULTY_SERVER = """
+import time
+from eagle.cli import main
+from eagle.decoding.scheduler import Scheduler
+
+real_step = Scheduler.step
+
+def step(self):
+    prompts = [row.generation.prompt_ids for row in self.waiting]
+    if [1] in prompts:
+        raise MemoryError("the cause")
+    if [2] in prompts:  # never finishes
+        time.sleep(0.01)
+        return []
+    return real_step(self)
+
+Scheduler.step = step
+main()
+"""
+
+
+def test_the_command_logs_a_failures_traceback_and_waits_at_the_first_sigterm_but_not_the_second(target_folder):
+    keys = [f"target.name={target_folder}", "target.pack=false", "allowed_hosts=[*.example]", "drain_seconds=600"]
+    command = [sys.executable, "-c", FAULTY_SERVER, "serve", *QUICK, "port=0", *keys]
+    process = subprocess.Popen(command, env=environment(), stderr=subprocess.PIPE, text=True)
+    try:
+        url = re.fullmatch(r"Serving on (\S+)\n", process.stderr.readline())[1]
+        assert httpx.get(f"{url}/health", headers={"Host": "llm.example"}).status_code == 200
+        assert httpx.post(f"{url}/v1/completions", json={"prompt": [1]}).status_code == 500
+        with ThreadPoolExecutor(1) as pool:
+            endless = pool.submit(httpx.post, f"{url}/v1/completions", json={"prompt": [2]}, timeout=30)
+            wait_for(lambda: metrics(url)["admitted_rows"] == 1)
+            process.send_signal(signal.SIGTERM)
+            wait_for(lambda: httpx.get(f"{url}/health").status_code == 503)
+            assert metrics(url)["admitted_rows"] == 1
+            process.send_signal(signal.SIGTERM)
+        assert error_of(endless.result())[0] == 503
+        log = process.communicate(timeout=20)[1]
+    finally:
+        process.kill()
+    assert process.returncode == 0
+    assert re.search(r"Decoding failed.*\nTraceback \(most recent call last\):\n(  .*\n)+MemoryError: the cause", log)
