@@ -24,6 +24,7 @@ def preview(target: TargetConfig, data: DataConfig, rows: int, seed: int = 0) ->
         writer = Writer(load_target(target), data, ())
         conversations = given if sources(data) else writer.prompts("sample", rows, seed)
         chat, samples = writer.target.chat, writer.write(conversations, seed, False, rejects)
+        writer.omissions.warn()
         rejects.check(1)
     console = literal_console()
     for sample in samples:

@@ -1,13 +1,12 @@
 """Token ids with the mask of what is supervised: the answers, end tokens included, and nothing else."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import groupby, takewhile
 
 from rich.text import Text
 from torch import Tensor
 
-from eagle.data.conversations import Conversation
 from eagle.decoding import Generation
 from eagle.target.chat import Chat
 
@@ -20,41 +19,49 @@ class Sample:
     features: Tensor | None = None  # [tokens - 1, taps * H]: nothing reads the last token's
 
 
-def given_turns(conversation: Conversation, chat: Chat) -> list[Generation]:
-    """Each answer that the row gives, as if the target had written it."""
-    messages, tools = conversation.messages, conversation.tools
-    if conversation.plain:
-        tokens = chat.encode(messages[0]["content"])
-        return [Generation(tokens[:1], tokens[1:])]
-    turns: list[Generation] = []
-    for index, message in enumerate(messages):
-        if message["role"] == "assistant":
-            if message["content"] is None:
-                if turns:
-                    break
-                raise ValueError("it has no answer to keep; data.answers=rewrite lets the target write one")
-            history = messages[:index]
-            turns.append(Generation(chat.prompt_ids(history, tools), chat.answer_ids(history, message, tools)))
-    return turns
+def usable_turns(turns: Sequence[Generation], max_length: int) -> list[Generation]:
+    """The turns before the first that failed or has no room for an answer. Raises ValueError if there are none."""
+    usable = list(takewhile(lambda turn: not turn.error and len(turn.prompt_ids) < max_length, turns))
+    if not usable:
+        too_long = f"its prompt has {len(turns[0].prompt_ids)} tokens, and data.max_length is {max_length}"
+        raise ValueError(turns[0].error or too_long)
+    return usable
 
 
-def join_turns(origin: str, turns: Iterable[Generation], max_length: int) -> list[Sample]:
+def count_losses(turns: Sequence[Generation], total: int, max_length: int) -> dict[str, int]:
+    """Reason -> count, for what `join_turns` drops or cuts from a conversation of `total` turns."""
+    usable = usable_turns(turns, max_length)
+    losses = {}
+    if len(usable) < total:
+        error = turns[len(usable)].error
+        reason = f"at or after one that failed: {error}" if error else f"past data.max_length={max_length}"
+        losses[f"turn(s) were dropped {reason}"] = total - len(usable)
+    cut = sum(_is_cut(turn, max_length) for turn in usable)
+    if cut:
+        losses[f"sample(s) were cut at data.max_length={max_length}"] = cut
+    return losses
+
+
+def _is_cut(turn: Generation, max_length: int) -> bool:
+    length = len(turn.prompt_ids) + len(turn.token_ids)
+    return length > max_length or (length == max_length and turn.finish_reason == "length")
+
+
+def join_turns(origin: str, turns: Sequence[Generation], max_length: int) -> list[Sample]:
     """A turn continues the sample before it if its prompt starts with that sample.
 
     If not, as when a template drops old reasoning, it starts a new one: every answer is then still
     trained after exactly the tokens that it would be served after.
     """
     samples: list[Sample] = []
-    for turn in turns:
-        if len(turn.prompt_ids) >= max_length:
-            if samples:
-                break
-            raise ValueError(f"its prompt has {len(turn.prompt_ids)} tokens, and data.max_length is {max_length}")
+    for turn in usable_turns(turns, max_length):
         continues = samples and turn.prompt_ids[: len(samples[-1].tokens)] == samples[-1].tokens
         mask = samples.pop().mask if continues else []
-        mask = mask + [False] * (len(turn.prompt_ids) - len(mask)) + [True] * len(turn.token_ids)
+        mask += [False] * (len(turn.prompt_ids) - len(mask))
+        mask += [True] * len(turn.token_ids)
+        tokens = turn.prompt_ids + turn.token_ids
         features = None if turn.features is None else turn.features[: max_length - 1]
-        samples.append(Sample(origin, (turn.prompt_ids + turn.token_ids)[:max_length], mask[:max_length], features))
+        samples.append(Sample(origin, tokens[:max_length], mask[:max_length], features))
     # The first two tokens are never predicted: a row needs a feature and the token after it.
     samples = [sample for sample in samples if any(sample.mask[2:])]
     if not samples:

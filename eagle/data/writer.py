@@ -11,9 +11,10 @@ from torch import Tensor
 
 from eagle.attention import KVCache
 from eagle.config import DataConfig, DecodeConfig
-from eagle.data.answers import answer
+from eagle.data.answers import Answers, count_turns, given_answers, target_answers
 from eagle.data.conversations import Conversation, Rejects
-from eagle.data.samples import Sample, given_turns, join_turns
+from eagle.data.omissions import Omissions, row_counts
+from eagle.data.samples import Sample, count_losses, join_turns
 from eagle.decoding import Engine, Generation
 from eagle.decoding.prefixes import Prefixes, common_length
 from eagle.decoding.sampling import derive_seed, gumbel
@@ -36,12 +37,13 @@ def compute_features(target: Target, tokens: Sequence[int], taps: Sequence[int],
 
 
 class Writer:
-    """With no taps it writes tokens alone."""
+    """With no taps it writes tokens alone. `omissions` counts what `write` drops from the rows that it keeps."""
 
     def __init__(self, target: Target, data: DataConfig, taps: Sequence[int]) -> None:
         self.engine, self.target, self.data, self.taps = Engine(target), target, data, taps
         self.dtype: torch.dtype = getattr(torch, data.dtype)
         self.max_length = min(data.max_length, target.max_positions)
+        self.omissions = Omissions()
         self.forget()
 
     def forget(self) -> None:
@@ -66,36 +68,53 @@ class Writer:
     def write(self, conversations: Sequence[Conversation], seed: int, heldout: bool, rejects: Rejects) -> list[Sample]:
         """Held-out answers are always the target's greedy ones, which is what acceptance is measured on."""
         chat = self.target.chat
-        if rewrite := heldout or self.data.answers == "rewrite":
+        rewrite = heldout or self.data.answers == "rewrite"
+        if rewrite:
+            openings = [self._opening(conversation) for conversation in conversations]
             temperature = 0.0 if heldout else self.data.temperature
             generate = partial(self._generate, temperature=temperature, most=self.data.max_new_tokens)
-            written = answer([self._opening(conversation) for conversation in conversations], chat, generate, seed)
+            rewritten = target_answers(openings, chat, generate, seed, self.max_length)
         samples = []
         for index, conversation in enumerate(conversations):
             try:
-                turns = written[index] if rewrite else given_turns(conversation, chat)
-                if turns[0].error:
-                    raise ValueError(turns[0].error)
-                joined = join_turns(conversation.origin, (t for t in turns if not t.error), self.max_length)
+                answers = rewritten[index] if rewrite else given_answers(conversation, chat, self.max_length)
+                joined = join_turns(conversation.origin, answers.turns, self.max_length)
                 if conversation.written and not heldout:
                     self._supervise_prompt(joined[0], conversation.messages[0]["content"])
                 samples += [self._with_features(sample) for sample in joined]
             except ValueError as error:
                 rejects.add(conversation.origin, error)
+                continue
+            self._count_omissions(conversation, answers, shortened=rewrite and openings[index] is not conversation)
         return samples
 
     def most_tokens(self, conversation: Conversation) -> int:
         """How many tokens it will add to a store, if every rewritten answer runs to its limit."""
-        chat, messages = self.target.chat, self._opening(conversation).messages
+        chat = self.target.chat
         if self.data.answers == "keep":
-            samples = join_turns(conversation.origin, given_turns(conversation, chat), self.max_length)
+            answers = given_answers(conversation, chat, self.max_length)
+            samples = join_turns(conversation.origin, answers.turns, self.max_length)
             return sum(len(sample.tokens) for sample in samples)
-        answers = [i for i, message in enumerate(messages) if message["role"] == "assistant"]
-        first = len(chat.prompt_ids(messages[: answers[0]], conversation.tools))
-        if first >= self.max_length:
-            raise ValueError(f"its prompt has {first} tokens, and data.max_length is {self.max_length}")
-        later = sum(len(chat.encode(m["content"])) for m in messages[answers[0] :] if m["role"] != "assistant")
-        return min(first + later + len(answers) * self.data.max_new_tokens, self.max_length)
+        messages = self._opening(conversation).messages
+        first_answer = [message["role"] for message in messages].index("assistant")
+        tokens = len(chat.prompt_ids(messages[:first_answer], conversation.tools))
+        if tokens >= self.max_length:
+            raise ValueError(f"its prompt has {tokens} tokens, and data.max_length is {self.max_length}")
+        for message in messages[first_answer:]:
+            if message["role"] == "assistant":
+                tokens += self.data.max_new_tokens
+            else:
+                tokens += len(chat.encode_plain(message["content"], start=False))
+            if tokens >= self.max_length:
+                return self.max_length
+        return tokens
+
+    def _count_omissions(self, conversation: Conversation, answers: Answers, shortened: bool) -> None:
+        counts = row_counts(answers.left_out)
+        counts |= count_losses(answers.turns, count_turns(conversation), self.max_length)
+        if shortened:
+            counts[f"text(s) were cut to half of data.max_length={self.max_length}, for the target to continue"] = 1
+        self.omissions.add(conversation.origin, counts)
 
     @torch.inference_mode()
     def _first_tokens(self, start: list[int], number: int, seed: int) -> list[int]:
@@ -109,15 +128,20 @@ class Writer:
         """The target wrote it too, and its features are already there."""
         chat = self.target.chat
         start = common_length(sample.tokens, chat.user_turn_start())
-        for index in range(start + 1, min(start + len(chat.encode(prompt, start=False)), len(sample.mask))):
+        for index in range(start + 1, min(start + len(chat.encode_plain(prompt, start=False)), len(sample.mask))):
             sample.mask[index] = True
 
     def _opening(self, conversation: Conversation) -> Conversation:
         """A long piece of plain text is cut, to leave the target room to go on from it."""
-        chat, (text, *rest) = self.target.chat, conversation.messages
-        if not conversation.plain or len(tokens := chat.encode(text["content"], start=False)) <= self.max_length // 2:
+        if not conversation.plain:
             return conversation
-        return replace(conversation, messages=[text | {"content": chat.decode(tokens[: self.max_length // 2])}, *rest])
+        chat = self.target.chat
+        message, *rest = conversation.messages
+        tokens = chat.encode_plain(message["content"], start=False)
+        if len(tokens) <= self.max_length // 2:
+            return conversation
+        opening = chat.decode(tokens[: self.max_length // 2])
+        return replace(conversation, messages=[message | {"content": opening}, *rest])
 
     def _generate(self, prompts: list[list[int]], seeds: list[int], temperature: float, most: int) -> list[Generation]:
         generations = [Generation(prompt) for prompt in prompts]

@@ -21,6 +21,7 @@ from eagle.heads import Checkpoint, Head
 from eagle.heads.base import head_digest
 from eagle.target import Target, load_target, read_config
 from eagle.target.chat import Message
+from eagle.target.markers import unescape
 from eagle.target.messages import read_message
 
 log = logging.getLogger(__name__)
@@ -119,14 +120,20 @@ class Engine:
             return parts
         if not all(isinstance(part, dict) and "role" in part for part in parts):
             raise ValueError("a prompt is a string, a list of messages with role and content, or a list of token ids")
-        return self.encode_text(self.target.chat.render([read_message(part) for part in parts], prompt=True), True)
+        messages = [read_message(part, keep_blank=True) for part in parts]
+        text = self.target.chat.prompt_text(messages)
+        self._check_characters(unescape(text))
+        return self.target.chat.encode(text)
 
-    def encode_text(self, text: str, rendered: bool = False) -> list[int]:
-        """Text that is continued as it stands. Unless the chat template has `rendered` it, it gets a start token."""
-        chat, limit = self.target.chat, self.target.max_positions
+    def encode_text(self, text: str) -> list[int]:
+        """Text that is continued as it stands, after a start token. A special token spelled in it is that token."""
+        self._check_characters(text)
+        return self.target.chat.tokenizer.encode(text, verbose=False)
+
+    def _check_characters(self, text: str) -> None:
+        limit = self.target.max_positions
         if len(text) > LONGEST_TOKEN * limit:
             raise ValueError(f"the prompt has {len(text)} characters, far past the target's context of {limit} tokens")
-        return chat.encode(text) if rendered else chat.tokenizer.encode(text, verbose=False)
 
     def scheduler(
         self, decode: DecodeConfig, capture: Sequence[int] = (), prefixes: Prefixes | None = None

@@ -4,8 +4,9 @@ import pytest
 from transformers import AutoTokenizer
 
 from eagle.config import DEFAULT_TARGET
+from eagle.data.answers import given_answers
 from eagle.data.conversations import recognise
-from eagle.data.samples import coloured, given_turns, join_turns
+from eagle.data.samples import coloured, join_turns
 from eagle.target.chat import Chat
 from tests import tiny
 
@@ -24,7 +25,7 @@ OPENING = (
 
 def shown(row, template=tiny.CHATML, max_length=500, chat=None, **template_args):
     chat = chat or Chat(tiny.tokenizer(template), frozenset({tiny.END}), template_args)
-    turns = given_turns(recognise("row", row, {}), chat)
+    turns = given_answers(recognise("row", row, {}), chat, max_length).turns
     return [coloured(sample, chat).plain for sample in join_turns("row", turns, max_length)]
 
 
@@ -87,7 +88,7 @@ def test_a_base_model_works_on_plain_text():
 def test_a_real_tokenizer_gives_the_serving_prompt_then_the_answer():
     tokenizer = AutoTokenizer.from_pretrained(DEFAULT_TARGET)
     chat, messages = Chat(tokenizer, frozenset({tokenizer.eos_token_id}), {}), talk("Hi", "\n\nHello there")
-    (sample,) = join_turns("row", given_turns(recognise("row", messages, {}), chat), 100)
+    (sample,) = join_turns("row", given_answers(recognise("row", messages, {}), chat).turns, 100)
     served = tokenizer.apply_chat_template(messages[:1], add_generation_prompt=True)["input_ids"]
     assert sample.tokens[: sample.mask.index(True)] == served
     assert tokenizer.decode(sample.tokens[len(served) :]) == "\n\nHello there<|im_end|>"
