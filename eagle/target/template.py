@@ -52,19 +52,26 @@ class ReasoningForm:
 
     opening: str
     closing: str  # between the reasoning and the content
+    closing_marker: str  # the first added token of `closing`, or all of it
     content_opening: str  # before the content of an answer that has no reasoning
+    ending: str  # after the content
+
+    def opens(self, text: str) -> bool:
+        """Whether `text` starts as the target's own answers do."""
+        return any(mark.strip() and text.startswith(mark) for mark in (self.opening, self.content_opening))
 
     def split(self, message: Message) -> Message:
         """An answer as the target wrote it -> one with its reasoning and content in their own fields."""
         text = message["content"] or ""
         separators = [mark for mark in (self.closing, self.content_opening) if mark.strip() and mark in text]
         if separators:
-            reasoning, _, content = text.rpartition(separators[0])
+            before, _, content = text.rpartition(separators[0])
         elif self.opening.strip() and (self.opening in text or self.opening.startswith(text)):
-            reasoning, content = text, ""  # it was cut short while it reasoned
+            before, content = text, ""  # it was cut short while it reasoned
         else:
             return message
-        reasoning = reasoning.replace(self.opening, "")
+        reasoning = before.partition(self.opening)[2] if self.opening else before
+        reasoning = reasoning.partition(self.closing_marker)[0]
         if not reasoning:
             return message | {"content": content}
         return message | {"content": content, "reasoning_content": reasoning}
@@ -84,7 +91,7 @@ class Template:
             return self._apply([self._adapt(message) for message in messages], tools, prompt)
         except ValueError:
             # gpt-oss's template refuses an answer as the model writes it, and wants its parts in separate fields.
-            form = self._reasoning_form
+            form = self.reasoning_form
             if form is None:
                 raise
             split = [form.split(message) if message["role"] == "assistant" else message for message in messages]
@@ -122,18 +129,21 @@ class Template:
         return markers - {THINK_OPEN, THINK_CLOSE}  # some templates give every answer an empty reasoning block
 
     @cached_property
-    def _reasoning_form(self) -> ReasoningForm | None:
+    def reasoning_form(self) -> ReasoningForm | None:
+        """None unless the template shows reasoning after its generation prompt."""
         if self.reasoning_field is None:
             return None
         prompt = self._probe([_QUESTION], prompt=True)
         reasoned = self._probe([_QUESTION, _ANSWER | {self.reasoning_field: _REASONING}])
         direct = self._probe([_QUESTION, _ANSWER])
-        if not reasoned.startswith(prompt):
-            return None
         opening, _, rest = reasoned.removeprefix(prompt).partition(_REASONING)
-        closing = rest.partition(_CONTENT)[0]
-        content_opening = direct.removeprefix(prompt).partition(_CONTENT)[0]
-        return ReasoningForm(opening, closing, content_opening)
+        closing, _, ending = rest.partition(_CONTENT)
+        if not reasoned.startswith(prompt) or not closing:
+            return None
+        markers = [token for token in self._added_tokens(closing) if token.strip()]
+        closing_marker = min(markers, key=closing.find, default=closing)
+        content_opening = direct.removeprefix(prompt).partition(_CONTENT)[0] if direct.startswith(prompt) else ""
+        return ReasoningForm(opening, closing, closing_marker, content_opening, ending)
 
     def _adapt(self, message: Message) -> Message:
         """The message with its reasoning and tool calls where this template looks for them."""

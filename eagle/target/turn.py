@@ -46,8 +46,11 @@ class Turn:
     def written(self, answer: Message) -> str:
         """The text that the target would write after the prompt to give this answer, to the end of its turn."""
         answer = answer | {"content": answer["content"] or ""}
+        form = self.template.reasoning_form
         if answer.get("tool_calls"):
             self._check_calls(answer)
+        elif form and form.opens(answer["content"]) and not answer.get("reasoning_content"):
+            return answer["content"] + form.ending  # it is already in the target's own words
         text = self._continuation(answer)
         if text is not None and self._has_its_reasoning(text, answer):
             return text
