@@ -121,19 +121,21 @@ class Engine:
         if not all(isinstance(part, dict) and "role" in part for part in parts):
             raise ValueError("a prompt is a string, a list of messages with role and content, or a list of token ids")
         messages = [read_message(part, keep_blank=True) for part in parts]
+        # Checked before escaping too, which takes seconds for megabytes of "<".
+        self._check_characters(sum(len(message["content"]) for message in messages if message["role"] != "assistant"))
         text = self.target.chat.prompt_text(messages)
-        self._check_characters(unescape(text))
+        self._check_characters(len(unescape(text)))
         return self.target.chat.encode(text)
 
     def encode_text(self, text: str) -> list[int]:
         """Text that is continued as it stands, after a start token. A special token spelled in it is that token."""
-        self._check_characters(text)
+        self._check_characters(len(text))
         return self.target.chat.tokenizer.encode(text, verbose=False)
 
-    def _check_characters(self, text: str) -> None:
+    def _check_characters(self, count: int) -> None:
         limit = self.target.max_positions
-        if len(text) > LONGEST_TOKEN * limit:
-            raise ValueError(f"the prompt has {len(text)} characters, far past the target's context of {limit} tokens")
+        if count > LONGEST_TOKEN * limit:
+            raise ValueError(f"the prompt has {count} characters, far past the target's context of {limit} tokens")
 
     def scheduler(
         self, decode: DecodeConfig, capture: Sequence[int] = (), prefixes: Prefixes | None = None

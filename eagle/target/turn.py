@@ -152,7 +152,7 @@ class Turn:
         ]
         marked = answer | {"tool_calls": calls}
         if content:
-            marked["content"] += f"{_MARK}_"
+            marked["content"] = f"{answer['content']}{_MARK}_"
         text = self.template.render([*self.history, marked], self.tools)
         if any(call["function"]["name"] not in text for call in calls):
             raise ValueError("the chat template leaves out a tool call")
