@@ -22,7 +22,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
 
 from eagle.commands import COMMANDS, Command
-from eagle.errors import not_made_here
+from eagle.errors import Refusal, not_made_here
 
 USAGE = """\
 usage: drafthead COMMAND [key=value ...]
@@ -59,8 +59,7 @@ def main(argv: list[str] | None = None) -> None:
     mistakes = () if before == "1" else MISTAKES
 
     def job(config: DictConfig) -> None:
-        # In a sweep, Hydra goes on to the other points and names the one that failed.
-        with _reported(name, () if HydraConfig.get().mode == RunMode.MULTIRUN else mistakes):
+        with _reported(name, _ending_the_command(mistakes)):
             run(config, texts)
 
     try:
@@ -68,6 +67,17 @@ def main(argv: list[str] | None = None) -> None:
             hydra.main("pkg://eagle.configs", name, version_base="1.3")(job)()
     finally:
         os.environ["HYDRA_FULL_ERROR"] = before
+
+
+def _ending_the_command(mistakes: tuple[type[Exception], ...]) -> tuple[type[Exception], ...]:
+    """In a sweep, Hydra goes on to the other points and names the one that failed.
+
+    A refusal ends the sweep at once, unless the point runs in a launcher's process, which can only report back.
+    """
+    job = HydraConfig.get()
+    if job.mode != RunMode.MULTIRUN:
+        return mistakes
+    return (Refusal,) if mistakes and job.runtime.choices["hydra/launcher"] == "basic" else ()
 
 
 @contextmanager

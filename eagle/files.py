@@ -17,7 +17,7 @@ def writing(path: Path) -> Iterator[None]:
     try:
         yield
     except (OSError, RuntimeError, SafetensorError) as error:
-        cause = getattr(error.__context__, "strerror", None) or getattr(error, "strerror", None) or error
+        cause = getattr(error, "strerror", None) or " ".join(str(error).split())
         raise OSError(
             f"{path} cannot be written: {cause}; its disk has {free_bytes(path) / 2**20:,.0f} MiB free. "
             "What was saved before is intact: make room, and run the same command again"

@@ -1,9 +1,19 @@
+import logging
+
 import pytest
 import torch
 
 from tests import tiny
 
 torch.set_num_threads(1)  # the models are tiny, and threads only get in each other's way
+
+
+@pytest.fixture(autouse=True)
+def library_log():
+    """The command line takes the library's log for itself, which would hide it from later tests."""
+    log = logging.getLogger("eagle")
+    log.handlers, log.propagate = [], True
+    log.setLevel(logging.NOTSET)
 
 
 @pytest.fixture(scope="session")

@@ -108,5 +108,5 @@ def refusal(arguments, folder, capsys):
         files.pop(next((path for path in files if path.name == "multirun.yaml"), None), None)
     assert after == before
     assert "\n" not in stop.value.code
-    assert not capsys.readouterr().err
+    assert not (printed := capsys.readouterr().err), printed
     return stop.value.code

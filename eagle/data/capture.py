@@ -14,6 +14,7 @@ from eagle.console import progress
 from eagle.data.chunks import given_chunks, written_chunks
 from eagle.data.conversations import Conversation, Rejects
 from eagle.data.mixing import describe_sources, read_mix, sources
+from eagle.data.omissions import Omissions
 from eagle.data.sources import digest
 from eagle.data.store import HELDOUT, MANIFEST, VERSION, Store, shard_notes, shard_path, write_shard
 from eagle.data.writer import PROMPT_TOKENS, Writer
@@ -178,14 +179,18 @@ class _Capture:
                 report(max(filter(None, shares), default=None), f"{tokens:,} tokens  {tokens / spent:.0f} tokens/s")
 
     def account(self, names: list[str], main: bool) -> None:
-        """List every rejected row in a file, and stop if there are too many."""
+        """Say what was dropped, list every rejected row in a file, and stop if there are too many."""
         rejects, tokens = self.unreadable, 0
         rejects.seen = len(rejects.rows)
+        omissions = Omissions()
         for name in (HELDOUT, *names):
             notes = shard_notes(shard_path(self.folder, name))
             rejects.rows += map(tuple, notes["rejects"])
             rejects.seen += notes["conversations"]
             tokens += notes["tokens"] * (name != HELDOUT)
+            omissions.merge(notes.get("omissions", []))
+        if main:
+            omissions.warn()
         if rejects.rows and main:
             write_text(self.folder / "rejects.txt", "".join(f"{origin}: {reason}\n" for origin, reason in rejects.rows))
             log.warning(
@@ -206,7 +211,8 @@ class _Capture:
         tokens = sum(len(sample.tokens) for sample in samples)
         self._check_room(self.written + tokens * self.token_bytes * ranks.replicas, "at least")
         self.written += tokens * self.token_bytes * ranks.replicas
-        notes = {"seconds": time.monotonic() - start, "tokens": tokens, "conversations": len(given)}
+        notes: dict[str, Any] = {"seconds": time.monotonic() - start, "tokens": tokens, "conversations": len(given)}
+        notes["omissions"] = self.writer.omissions.take()
         if ranks.leads_replica:
             if path.stem == HELDOUT:  # as prompts too, for choosing decode settings away from any evaluation set
                 write_lines(path.with_suffix(".jsonl"), ({"messages": c.messages, "tools": c.tools} for c in given))

@@ -136,10 +136,10 @@ class Checkpoint:
                 _check_vocabulary(tensors["d2t"], membership, arch.vocab_size)
         return arch, tensors
 
-    def load(self, target: Target) -> Head:
-        """An fp32 head attached to `target`."""
+    def load(self, target: Target, share_output: bool = True) -> Head:
+        """An fp32 head attached to `target`. An EAGLE-3 head that will be trained keeps its own output layer."""
         arch, tensors = self.read(target.config)
-        arch, tensors = share_equal(arch, tensors, target)
+        arch, tensors = share_equal(arch, tensors, target, share_output)
         if self.record and (differences := target.differences(self.record)):
             log.warning(
                 "The head was trained for %s, and %s has %s. The output is unaffected, but fewer drafts may be "
@@ -163,7 +163,7 @@ class Checkpoint:
 
 
 def share_equal(
-    arch: Architecture, tensors: dict[str, Tensor], target: Target
+    arch: Architecture, tensors: dict[str, Tensor], target: Target, share_output: bool = True
 ) -> tuple[Architecture, dict[str, Tensor]]:
     """Drop the head's embedding or output layer where the target's gives the very same results."""
 
@@ -175,7 +175,7 @@ def share_equal(
     # The target's output layer comes with the target's logit scale or cap. That suits EAGLE-1, which predicts the
     # target's final state. Any other head with an output layer of its own was trained without them.
     logits = torch.tensor([-100.0, 1.0, 100.0])
-    may_share_output = arch.kind == "eagle1" or torch.equal(target.finish_logits(logits), logits)
+    may_share_output = arch.kind == "eagle1" or (share_output and torch.equal(target.finish_logits(logits), logits))
     if arch.own_output and may_share_output and not arch.narrow and arch.draft_vocab_size == arch.vocab_size:
         weight, bias = target.output_weights()
         arch = replace(arch, own_output=bool(bias.any()) or not equal("lm_head.weight", weight))

@@ -93,12 +93,9 @@ AttentionInterface.register(PROBE_IMPLEMENTATION, _probe_attention)
 AttentionMaskInterface.register(PROBE_IMPLEMENTATION, _probe_mask)
 
 
-def connect(model: PreTrainedModel) -> list[LayerSpec]:
+def connect(model: PreTrainedModel, context: int) -> list[LayerSpec]:
     """Switch the model to our attention and return what each of its layers asks of it."""
-    from eagle.target.model import context_limit  # that module imports this one
-
     config = model.config.get_text_config()
-    context = context_limit(config)
     probe = _Probe(context)
     tokens = torch.zeros(1, 1, dtype=torch.long, device=input_device(model))
     model.set_attn_implementation(PROBE_IMPLEMENTATION)

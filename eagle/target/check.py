@@ -1,6 +1,5 @@
 """The load-time proof that our pass over a model computes what its own forward pass does."""
 
-from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import torch
@@ -27,7 +26,7 @@ class Reference:
             target.model.set_attn_implementation("eager")  # transformers' sdpa path leaves the cap out
         self.logits = target.model(texts, use_cache=False).logits[:, size:].float().flatten(0, 1)
         self.vocab_size = self.logits.shape[-1]
-        # Behaviour, not a hash of weights: it survives a change of dtype and needs no weight in memory.
+        # All that older stores and heads record of their target.
         sample = self.logits[:, :: max(1, self.vocab_size // 8)][:, :8]
         self.fingerprint = [round(value, 3) for value in sample.flatten().tolist()]
 
@@ -44,11 +43,3 @@ class Reference:
             raise ValueError(
                 f"its cached tree logits on kernel {target.kernel} differ from its own forward pass by {error:.1%}"
             )
-
-
-def same_target(first: Sequence[float], second: Sequence[float]) -> bool:
-    """Whether two fingerprints differ by no more than 16-bit arithmetic explains."""
-    if len(first) != len(second):
-        return False
-    a, b = torch.tensor(first), torch.tensor(second)
-    return bool((a - b).norm() <= 0.05 * a.norm())

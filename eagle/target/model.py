@@ -63,7 +63,7 @@ class Target:
             self._decoder = model.get_decoder()
             self._reference = Reference(self)
             with torch.inference_mode():
-                self.specs = bridge.connect(model)
+                self.specs = bridge.connect(model, self.max_positions)
             self.layers = next(
                 module
                 for module in self._decoder.modules()

@@ -78,6 +78,14 @@ class Optimiser:
         if self._deepspeed:
             self.model.optimizer.check_grad_overflow = True  # off by default, except in fp16
 
+    def load(self, checkpoint: os.PathLike) -> None:
+        """Restore the weights and the optimiser.
+
+        A warm start's checkpoint from 0.2.0 may lack the frozen output layer, which the starting head has supplied.
+        """
+        strictness = "load_module_strict" if self._deepspeed else "strict"
+        self.accelerator.load_state(str(checkpoint), **{strictness: False})
+
     def step(self, batches: Sequence[Packed], seeds: Sequence[int], scale: float, rate: float) -> tuple[float, bool]:
         """Descend on the sum of all ranks' losses times `scale`.
 

@@ -93,7 +93,7 @@ def _train(job: Job, lazy: LazyTarget, arch: Architecture, folder: RunFolder, pr
     optimiser = Optimiser(accelerator, objective, job.train)
     if latest := folder.latest():
         log.info("Continuing from step %d", progress.step)
-        accelerator.load_state(str(latest))
+        optimiser.load(latest)
     settings = job.settings(ranks.count)
     identities = {"identity": asdict(target.identity), "start": job.start.digest if job.start else None}
     ranks.wait()
@@ -121,7 +121,10 @@ def _first_head(job: Job, arch: Architecture, loader: Loader) -> Head:
     target, split = loader.target, loader.store.train
     torch.manual_seed(job.seed)
     counts = split.token_counts(arch.vocab_size)
-    head = job.start.load(target) if job.start else new_head(arch, target, counts, job.train.random_output)
+    if job.start:
+        head = job.start.load(target, share_output=False)
+    else:
+        head = new_head(arch, target, counts, job.train.random_output)
     if isinstance(head, Eagle3) and job.train.prime and not job.start:
         prime_attention(head, loader.load(split, next(epochs(split.lengths, PRIMING_TOKENS, job.seed))))
     for layer in head.modules():

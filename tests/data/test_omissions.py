@@ -6,6 +6,7 @@ import pytest
 
 from eagle import DataConfig, TargetConfig
 from eagle.data.answers import answer, given_answers
+from eagle.data.capture import capture
 from eagle.data.conversations import Conversation, Rejects
 from eagle.data.omissions import Omissions
 from eagle.data.preview import preview
@@ -172,3 +173,14 @@ def test_four_times_the_kept_turns_take_four_times_the_renderings_and_tokenising
     few, many = work(6, answers="keep"), work(24, answers="keep")
     assert many["renderings"] == 4 * few["renderings"]
     assert many["characters"] < 4.5 * few["characters"]
+
+
+def test_capture_totals_the_counts_of_its_shards_and_says_how_it_read_the_columns(picky, tmp_path, caplog):
+    rows = [{"messages": talk(f"q{n}", "b").messages, "tools": TOOLS, "id": n} for n in range(5)]
+    (tmp_path / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    data = DataConfig(path=str(tmp_path / "rows.jsonl"), answers="keep", shard_rows=2, heldout=0)
+    with caplog.at_level("INFO", "eagle"):
+        capture(picky, data, [], tmp_path / "store")
+    assert f"5 {NO_TOOLS} (first: rows.jsonl line 1)" in caplog.messages
+    reading = f"Reading {data.path}: 'messages' as messages, 'tools' as tools; ignoring 'id'"
+    assert caplog.messages.count(reading) == 1

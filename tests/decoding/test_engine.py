@@ -1,6 +1,5 @@
 """Whatever is drafted, the tokens are those of transformers' `generate`."""
 
-import logging
 import random
 from dataclasses import replace
 
@@ -196,7 +195,6 @@ def test_a_head_works_past_its_configured_and_trained_lengths_and_says_so(
     stock, target, trained_head, caplog, monkeypatch
 ):
     monkeypatch.setattr(trained_head, "arch", replace(trained_head.arch, max_positions=64))
-    monkeypatch.setattr(logging.getLogger("eagle"), "propagate", True)
     engine, prompt = Engine(target, trained_head), [n % 200 for n in range(400)]
     for window in (32, None):
         assert engine.generate(prompt, mode="chain", window=window, max_new_tokens=16).token_ids == tiny.greedy(

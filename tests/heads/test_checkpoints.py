@@ -1,7 +1,6 @@
 """Loading is strict, and every layout keeps the logits."""
 
 import json
-import logging
 import shutil
 from dataclasses import replace
 from pathlib import Path
@@ -27,11 +26,6 @@ SHAPE = {
     "rms_norm_eps": 1e-5,
     "vocab_size": tiny.VOCAB,
 }
-
-
-@pytest.fixture(autouse=True)
-def visible_warnings(monkeypatch):
-    monkeypatch.setattr(logging.getLogger("eagle"), "propagate", True)
 
 
 def logits(head, target):

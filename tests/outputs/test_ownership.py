@@ -4,6 +4,7 @@ import csv
 import json
 import os
 import random
+import re
 import resource
 import shutil
 import signal
@@ -265,7 +266,8 @@ def test_a_failed_write_is_one_line_and_the_same_command_then_continues(commands
     with room_for(size), pytest.raises(SystemExit) as stop:
         main(command)
     assert stop.value.code.startswith(f"error: {tmp_path / failing} cannot be written: ")
-    assert all(words in stop.value.code for words in ("File too large", "MiB free", "run the same command again"))
+    assert re.search(r"its disk has [\d,]+ MiB free.* run the same command again$", stop.value.code)
+    assert "\n" not in stop.value.code
     assert not list(tmp_path.rglob(".*"))
     main(command)
     assert len((tmp_path / "train_log.jsonl").read_text().splitlines()) == 2

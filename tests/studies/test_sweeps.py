@@ -1,6 +1,5 @@
 import csv
 import json
-import logging
 import shutil
 from types import SimpleNamespace
 
@@ -97,8 +96,7 @@ def test_the_report_holds_each_points_figures_and_plots_them_along_the_swept_num
     assert lines["kind=eagle1"].get_xydata().tolist() == [pytest.approx(point, rel=1e-4) for point in sorted(expected)]
 
 
-def test_names_stay_text_and_damaged_runs_are_left_out(study, trained, tmp_path, caplog, monkeypatch):
-    monkeypatch.setattr(logging.getLogger("eagle"), "propagate", True)
+def test_names_stay_text_and_damaged_runs_are_left_out(study, trained, tmp_path, caplog):
     metrics, runs = points(study[0])[0], tmp_path / "runs"
     for name, stop in (("=1+1", "$\\frac$|<b>"), ("b", "[/red]")):
         metrics["config"]["decode"]["stop"] = [stop]

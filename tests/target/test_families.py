@@ -165,7 +165,7 @@ def test_the_load_time_check_catches_a_pass_that_is_silently_wrong(monkeypatch):
     stock = tiny.model("qwen2_moe", num_hidden_layers=4, **FAMILIES["qwen2_moe"][1])
     connect = bridge.connect
     monkeypatch.setattr(
-        bridge, "connect", lambda model: [type(s)(**vars(s) | {"window": None}) for s in connect(model)]
+        bridge, "connect", lambda *given: [type(s)(**vars(s) | {"window": None}) for s in connect(*given)]
     )
     with pytest.raises(ValueError, match="differ from its own forward pass"):
         tiny.target(stock)

@@ -2,7 +2,6 @@
 
 import copy
 import json
-import logging
 import random
 import shutil
 
@@ -146,7 +145,6 @@ def test_a_store_with_only_a_fingerprint_opens_and_is_refused_for_a_fine_tune(st
 def test_a_head_runs_on_a_changed_target_with_a_warning(stock, target_folder, trained, tmp_path, caplog, what):
     shutil.copytree(target_folder, tmp_path, dirs_exist_ok=True)
     change(tmp_path, stock, what)
-    logging.getLogger("eagle").propagate = True
     engine = Engine.from_pretrained(trained, TargetConfig(str(tmp_path), device="cpu"), mode="chain")
     assert f"{tmp_path} has {what}" in caplog.text
     assert engine.generate([1, 2, 3], max_new_tokens=8).token_ids == tiny.greedy(stock, [1, 2, 3], 8)

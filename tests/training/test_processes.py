@@ -189,7 +189,7 @@ def test_under_submitit_a_run_is_saved_requeued_and_continued(trained, tmp_path)
     run(*arguments, "hydra/launcher=submitit_local", PYTHONPATH=path, STEPS=str(tmp_path / "steps"))
     assert (tmp_path / "steps").read_text().split() == list("012345")  # none is lost, so none is taken twice
     assert log(tmp_path / "0", "step") == [1, 2, 3, 4, 5, 6]
-    assert "Exiting gracefully" in next(tmp_path.glob(".submitit/*/*_log.out")).read_text()
+    assert next(tmp_path.glob(".submitit/*/*_log.out")).read_text().count("Starting with JobEnvironment") == 2
 
 
 def test_a_refusal_reaches_every_rank(trained, tmp_path):

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from eagle import DataConfig, TrainConfig, train
 from eagle.heads import Checkpoint
@@ -63,3 +63,17 @@ def test_the_default_rate_is_gentler_and_the_card_names_every_head_before(
         f"- started from: the checkpoint {tmp_path / 'second'}, trained for 0 steps on 0 tokens",
         f"- started from: the checkpoint {trained}, trained for {recipe['steps']} steps on {recipe['tokens']:,} tokens",
     ]
+
+
+def test_a_checkpoint_without_the_frozen_output_layer_continues_as_a_whole_one_does(target, trained, data, tmp_path):
+    for name in ("whole", "without"):
+        train(tmp_path / name, target, data=data, train=SHORT, checkpoint=trained)
+    (state,) = tmp_path.glob("without/state/*/model.safetensors")
+    tensors = load_file(state)
+    del tensors["head.lm_head.weight"]  # 0.2.0 used the target's where the two were equal
+    save_file(tensors, state)
+    longer = replace(SHORT, max_steps=6)
+    results = [
+        train(tmp_path / name, target, data=data, train=longer, checkpoint=trained) for name in ("whole", "without")
+    ]
+    assert results[0].progress.loss == results[1].progress.loss
