@@ -17,9 +17,11 @@ def writing(path: Path) -> Iterator[None]:
     try:
         yield
     except (OSError, RuntimeError, SafetensorError) as error:
-        cause = getattr(error, "strerror", None) or " ".join(str(error).split())
+        free = free_bytes(path) // 2**20
+        reported = getattr(error, "strerror", None) or " ".join(str(error).split())
+        cause = reported if free else "the disk is full"  # torch names only the place where it failed
         raise OSError(
-            f"{path} cannot be written: {cause}; its disk has {free_bytes(path) / 2**20:,.0f} MiB free. "
+            f"{path} cannot be written: {cause}; its disk has {free:,} MiB free. "
             "What was saved before is intact: make room, and run the same command again"
         ) from error
 

@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Every study of README.md, on one store. Run it again to continue: experiments/studies.sh DATA [STUDY ...]
-# DATA is a folder with mt_bench.jsonl and spec_bench.jsonl, as published.
+# DATA is a folder with mt_bench.jsonl and spec_bench.jsonl, as published, and the start of GSM8K's training split
+# as gsm8k_train_2k.jsonl.
 set -euo pipefail
 data=$1 && shift
 runs=${RUNS:-runs} results=$(dirname "$0")/results
@@ -56,6 +57,13 @@ split() {  # a core writes a conversation in 0.45 s, so each of these takes thre
   report split
 }
 tokens() { train experiment=tokens out="$runs/tokens" && report tokens x=training_tokens; }
+warm() {  # from the head of `make demo`
+  drafthead capture data.path="$data/gsm8k_train_2k.jsonl" data.limit=320 data.max_new_tokens=128 data.batch_size=36 out="$runs/gsm8k"
+  from_demo() { drafthead train -m checkpoint="$runs/demo/head" train.evaluations=1 train.learning_rate=8.7e-4,2.6e-4,8.7e-5,2.6e-5 "$@"; }
+  from_demo data.path="$runs/demo/store" data.limit=16 train.max_steps=8 out="$runs/warm/few"
+  from_demo data.path="$runs/demo/store" train.max_steps=40 out="$runs/warm/seen"
+  from_demo data.path="$runs/gsm8k" train.max_steps=8,60 out="$runs/warm/new"
+}
 
-[ $# -gt 0 ] || set -- recipe rates published split tokens width trees batches temperatures contexts
+[ $# -gt 0 ] || set -- warm recipe rates published split tokens width trees batches temperatures contexts
 for study in "$@"; do "$study"; done

@@ -39,7 +39,7 @@ def trained(target_folder, tmp_path_factory):
     out = tmp_path_factory.mktemp("trained")
     data = DataConfig(limit=128, heldout=16, max_new_tokens=48, max_length=96, dtype="float32")
     recipe = {"optimiser": "muon", "losses": {"greedy_ce": 1}, "unroll": 3, "learning_rate": 3e-3}
-    settings = TrainConfig(max_steps=120, batch_tokens=512, precision="float32", evaluations=2, **recipe)
+    settings = TrainConfig(max_steps=200, batch_tokens=512, precision="float32", evaluations=2, **recipe)
     train(out, TargetConfig(target_folder, device="cpu"), data=data, train=settings)
     return out
 

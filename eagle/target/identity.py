@@ -18,7 +18,8 @@ PROBE_TEXT = "The 1234 naïve  foxes didn't\n\tjump: def f(x): return 日本語"
 ROTARY_KEYS = ("rope_type", "rope_theta", "factor")
 
 # How far arithmetic in each dtype can move a fingerprint.
-FINGERPRINT_TOLERANCE = {torch.bfloat16: 0.05, torch.float16: 0.01, torch.float32: 0.003}
+FINGERPRINT_TOLERANCE = {torch.bfloat16: 0.05, torch.float16: 0.01, torch.float32: 0.0002}
+FINGERPRINT_ROUNDING = 5.1e-4  # each value has three decimals
 
 
 @dataclass(frozen=True)
@@ -82,9 +83,10 @@ def same_fingerprint(recorded: Sequence[float], found: Sequence[float], dtype: t
     if len(recorded) != len(found):
         return False
     old, new = torch.tensor(recorded), torch.tensor(found)
-    possible = [each for each in FINGERPRINT_TOLERANCE if (old.to(each) - old).abs().max() <= 5.1e-4]  # 3 decimals
+    possible = [each for each in FINGERPRINT_TOLERANCE if (old.to(each) - old).abs().max() <= FINGERPRINT_ROUNDING]
     tolerance = max(FINGERPRINT_TOLERANCE[each] for each in (dtype, *possible))
-    return bool((old - new).norm() <= tolerance * old.norm())
+    rounding = 2 * FINGERPRINT_ROUNDING * len(old) ** 0.5
+    return bool((old - new).norm() <= tolerance * old.norm() + rounding)
 
 
 def rotary_settings(config: Any) -> dict[str, Any]:
