@@ -6,12 +6,22 @@ from typing import TYPE_CHECKING, Any
 from eagle.config import DataConfig, DecodeConfig, HeadConfig, PromptsConfig, TargetConfig, TrackerConfig, TrainConfig
 
 if TYPE_CHECKING:
-    from eagle.decoding.engine import Engine
+    from eagle.decoding import register_drafter
+    from eagle.engine import Engine
     from eagle.evaluation.compare import evaluate
+    from eagle.methods import register_head
+    from eagle.training.losses import register_loss
     from eagle.training.run import train
 
-# Imported on first use, so that `drafthead --help` does not wait for torch.
-_HOMES = {"Engine": "decoding.engine", "evaluate": "evaluation.compare", "train": "training.run"}
+# These are imported on first use, so that `drafthead --help` does not wait for torch.
+_HOMES = {
+    "Engine": "engine",
+    "evaluate": "evaluation.compare",
+    "register_drafter": "decoding",
+    "register_head": "methods",
+    "register_loss": "training.losses",
+    "train": "training.run",
+}
 
 __all__ = [
     "DataConfig",
@@ -23,6 +33,9 @@ __all__ = [
     "TrackerConfig",
     "TrainConfig",
     "evaluate",
+    "register_drafter",
+    "register_head",
+    "register_loss",
     "train",
 ]
 

@@ -22,7 +22,8 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
 
 from eagle.commands import COMMANDS, Command
-from eagle.errors import Refusal, not_made_here
+from eagle.errors import Refusal, UserError, not_made_here
+from eagle.plugins import import_plugins
 
 USAGE = """\
 usage: drafthead COMMAND [key=value ...]
@@ -34,11 +35,18 @@ Distil EAGLE speculative-decoding heads and decode faster with them.
 `drafthead COMMAND --help` lists a command's keys. With -m, values separated by commas are swept.
 """
 
-MISTAKES = (ValueError, OSError, HydraException, OmegaConfBaseException)
+MISTAKES = (UserError, OSError, HydraException, OmegaConfBaseException)
 PATHS = ("out", "checkpoint", "metrics", "runs", "data.path", "prompts.path", "target.name", "target.offload_folder")
 SPLITS = ("data.split", "prompts.split")  # such as train[:10%]
 TEXTS = {"chat": ("prompt", "system"), "serve": ("api_key", "host", "model_name")}
-MAPPINGS = ("data.columns", "prompts.columns", "train.losses", "target.template_args", "target.max_memory")
+MAPPINGS = (
+    "data.columns",
+    "prompts.columns",
+    "head.options",
+    "train.losses",
+    "target.template_args",
+    "target.max_memory",
+)
 
 for _name, _command in COMMANDS.items():
     ConfigStore.instance().store(f"{_name}_schema", _command(out=f"runs/{_name}"))
@@ -126,10 +134,11 @@ def run(config: DictConfig, texts: dict[str, str]) -> None:
     out = Path(job.runtime.output_dir if job.mode == RunMode.MULTIRUN else command.out).expanduser()
     existing = next(path for path in (out, *out.absolute().parents) if path.exists())
     if command.writes and not (existing.is_dir() and os.access(existing, os.W_OK)):
-        raise ValueError(f"out={out} cannot be written: {existing} is not a writable folder")
+        raise UserError(f"out={out} cannot be written: {existing} is not a writable folder")
     log = logging.getLogger("eagle")
     log.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)
     log.handlers, log.propagate = [_Handler()], False
+    import_plugins(command.plugins)
     replace(command, **{"out": str(out), **texts}).run()  # type: ignore[arg-type]
 
 

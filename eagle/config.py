@@ -5,6 +5,8 @@ import os
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
+from eagle.errors import UserError
+
 DEFAULT_TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MAX_NODES = 1024
 
@@ -16,7 +18,7 @@ class Section:
 
     def _check(self, key: str, holds: bool, must: str) -> None:
         if not holds:
-            raise ValueError(f"{self.section}.{key}={getattr(self, key)} must be {must}")
+            raise UserError(f"{self.section}.{key}={getattr(self, key)} must be {must}")
 
     def _one_of(self, key: str, *choices: str | None) -> None:
         self._check(key, getattr(self, key) in choices, "one of " + ", ".join(filter(None, choices)))
@@ -74,21 +76,17 @@ class HeadConfig(Section):
     intermediate_size: int | None = None  # None: the target's, scaled with the width
     kv_heads: int | None = None  # None: the target's, or the most below that which divide the heads
     layers: int = 1
-    # The rest is for EAGLE-3 only.
+    # These are EAGLE-3's. A method refuses the settings that it does not read.
     taps: list[int] | None = None  # None: the inputs of layers 2, L // 2 and L - 3
     draft_vocab_size: int | None = None  # None: a sixth of the target's, from 4,096 to 32,000
     fc_norm: bool | None = None  # None: true
     norm_output: bool | None = None  # None: true
     norm_before_fc: bool | None = None  # None: false
     norm_before_residual: bool | None = None  # None: false
+    options: dict[str, Any] = field(default_factory=dict)  # a plug-in's own settings
 
     def __post_init__(self) -> None:
-        self._one_of("kind", "eagle1", "eagle3")
         self._at_least(1, "hidden_size", "intermediate_size", "kv_heads", "layers", "draft_vocab_size")
-        if self.kind == "eagle1":
-            norms = ("fc_norm", "norm_output", "norm_before_fc", "norm_before_residual")
-            for key in ("taps", "draft_vocab_size", *norms):
-                self._check(key, not getattr(self, key), "left out for head=eagle1")
 
 
 @dataclass
@@ -210,7 +208,9 @@ class DecodeConfig(Section):
     window: int | None = None  # the head attends to this many recent tokens
     lookup: bool = False
     lookup_tokens: int = 8
+    drafters: list[str] = field(default_factory=list)  # from plug-ins; they add to the draft as lookup does
     batch_size: int = 1
+    cache_gib: float | None = None  # the KV cache's budget on each device; None: half of the memory that is free
     prefill_chunk: int = 512
     max_new_tokens: int = 256
     temperature: float = 0.0
@@ -229,7 +229,7 @@ class DecodeConfig(Section):
             self._check(key, (getattr(self, key) or 0) <= most, f"at most {most}")
         self._check("top_p", 0 < self.top_p <= 1, "above 0 and at most 1")
         self._check("min_p", 0 <= self.min_p <= 1, "from 0 to 1")
-        self._positive("repetition_penalty")
+        self._positive("repetition_penalty", "cache_gib")
         self.stop = [self.stop] if isinstance(self.stop, str) else list(self.stop or ())
         self._check("stop", all(isinstance(text, str) and text for text in self.stop), "non-empty strings")
         if self.paths is not None:
@@ -238,19 +238,19 @@ class DecodeConfig(Section):
 
     def plain(self) -> "DecodeConfig":
         """The same text with no draft of any kind."""
-        return replace(self, mode="plain", paths=None, lookup=False)
+        return replace(self, mode="plain", paths=None, lookup=False, drafters=[])
 
 
 def _check_paths(paths: list[Any]) -> None:
     if not 0 < len(paths) < MAX_NODES:
-        raise ValueError(f"decode.paths must list from 1 to {MAX_NODES - 1} nodes, such as [[0],[1],[0,0]]")
+        raise UserError(f"decode.paths must list from 1 to {MAX_NODES - 1} nodes, such as [[0],[1],[0,0]]")
     for path in paths:
         ranks = path if isinstance(path, list | tuple) else ()
         if not ranks or not all(type(rank) is int and 0 <= rank < 64 for rank in ranks):
-            raise ValueError(f"decode.paths: {path!r} is not a list of child ranks from 0 to 63, such as [0,1]")
+            raise UserError(f"decode.paths: {path!r} is not a list of child ranks from 0 to 63, such as [0,1]")
     nodes = [tuple(path) for path in paths]
     for node in nodes:
         if nodes.count(node) > 1:
-            raise ValueError(f"decode.paths: {list(node)} is given twice")
+            raise UserError(f"decode.paths: {list(node)} is given twice")
         if len(node) > 1 and node[:-1] not in nodes:
-            raise ValueError(f"decode.paths: {list(node)} lacks its parent {list(node[:-1])}")
+            raise UserError(f"decode.paths: {list(node)} lacks its parent {list(node[:-1])}")

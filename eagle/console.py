@@ -1,4 +1,4 @@
-"""Text and progress on the terminal. Where output goes to a log, progress is an occasional line."""
+"""This module shows text and progress on the terminal. Where output goes to a log, progress is an occasional line."""
 
 import logging
 import time
@@ -13,30 +13,41 @@ log = logging.getLogger(__name__)
 literal_console = partial(Console, markup=False, highlight=False, emoji=False)  # users' text stays text
 console = literal_console(stderr=True)
 
-LINE_SECONDS = 30
+LINE_SECONDS = 30  # between lines of progress in a log
 
 
 @contextmanager
 def progress(title: str, shown: bool = True) -> Iterator[Callable[[float | None, str], None]]:
-    """Yields `report(share done or None, details)`. The time left comes from the pace since the first report."""
+    """Show a progress bar, and yield the function `report(share, details)` that updates it.
+
+    `share` is the part of the work that is done, or None if that is unknown. The time left is estimated from the
+    pace since the first report.
+    """
     columns = (TextColumn(title), BarColumn(20), TextColumn("{task.description}", markup=False))
-    first: tuple[float, float] | None = None
-    written = time.monotonic()
-    with Progress(*columns, console=console, disable=not (shown and console.is_terminal), refresh_per_second=2) as bar:
+    draws_bar = shown and console.is_terminal
+    first_report: tuple[float, float] | None = None  # its time and share
+    last_logged = time.monotonic()
+    with Progress(*columns, console=console, disable=not draws_bar, refresh_per_second=2) as bar:
         task = bar.add_task("", total=1)
 
         def report(share: float | None, details: str) -> None:
-            nonlocal first, written
+            nonlocal first_report, last_logged
             now = time.monotonic()
             if share is not None:
-                share, first = min(share, 1), first or (now, share)
+                share = min(share, 1)
+                if first_report is None:
+                    first_report = (now, share)
+                first_time, first_share = first_report
                 details = f"{share:4.0%}  {details}"
-                if share > first[1]:
-                    left = round((now - first[0]) * (1 - share) / (share - first[1]))
-                    details += f"  {left // 60}:{left % 60:02} left"
+                if share > first_share:
+                    seconds_left = round((now - first_time) * (1 - share) / (share - first_share))
+                    minutes, seconds = divmod(seconds_left, 60)
+                    details += f"  {minutes}:{seconds:02} left"
             bar.update(task, completed=share or 0, description=details)
-            if shown and bar.disable and (now - written > LINE_SECONDS or share == 1):
-                written = now
+
+            line_is_due = now - last_logged > LINE_SECONDS or share == 1
+            if shown and not draws_bar and line_is_due:
+                last_logged = now
                 log.info("%s %s", title, details)
 
         yield report

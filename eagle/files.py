@@ -1,4 +1,4 @@
-"""Writing files so that a kill at any moment leaves either the old one or the new one."""
+"""This module reads and writes files. A kill at any moment of a write leaves either the old file or the new one."""
 
 import json
 import os
@@ -10,25 +10,27 @@ from typing import Any
 
 from safetensors import SafetensorError
 
+from eagle.errors import UserError
+
 
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
-    """Each library reports a failed write in its own way. This makes it one OSError, which gives the free space."""
+    """Turn a failed write, which each library reports in its own way, into one OSError that gives the free space."""
     try:
         yield
     except (OSError, RuntimeError, SafetensorError) as error:
-        free = free_bytes(path) // 2**20
+        free_mib = free_bytes(path) // 2**20
         reported = getattr(error, "strerror", None) or " ".join(str(error).split())
-        cause = reported if free else "the disk is full"  # torch names only the place where it failed
+        cause = reported if free_mib else "the disk is full"  # torch names only the place where it failed
         raise OSError(
-            f"{path} cannot be written: {cause}; its disk has {free:,} MiB free. "
+            f"{path} cannot be written: {cause}; its disk has {free_mib:,} MiB free. "
             "What was saved before is intact: make room, and run the same command again"
         ) from error
 
 
 @contextmanager
 def atomic(path: Path) -> Iterator[Path]:
-    """Yields a scratch path beside `path`, which takes its place when the block ends."""
+    """Yield a scratch path beside `path`. The file written there replaces `path` when the block ends."""
     scratch = path.with_name(f".{path.name}.partial")
     try:
         with writing(path):
@@ -42,45 +44,58 @@ def atomic(path: Path) -> Iterator[Path]:
 
 
 def write_text(path: Path, text: str) -> None:
+    """Write `text` atomically, as UTF-8."""
     with atomic(path) as scratch:
         scratch.write_text(text, "utf-8")
 
 
 def write_json(path: Path, value: Any) -> None:
+    """Write `value` atomically, as indented JSON."""
     write_text(path, json.dumps(value, indent=2) + "\n")
 
 
 def write_lines(path: Path, values: Iterable[Any]) -> None:
+    """Write `values` atomically, as one line of JSON each."""
     write_text(path, "".join(json.dumps(value) + "\n" for value in values))
 
 
 def read_json(path: Path) -> dict[str, Any]:
+    """Read a JSON object. Raise a UserError that names the file if it holds anything else."""
     try:
         value = json.loads(path.read_bytes())
     except ValueError as error:
-        raise ValueError(f"{path} is not valid JSON: {error}") from error
+        raise UserError(f"{path} is not valid JSON: {error}") from error
     if not isinstance(value, dict):
-        raise ValueError(f"{path} must hold a JSON object")
+        raise UserError(f"{path} must hold a JSON object")
     return value
 
 
 def read_log(path: Path) -> list[dict[str, Any]]:
-    """The lines of a log that is appended to. One that is being written, or was killed, may end in half a line."""
-    lines = path.read_bytes().splitlines() if path.exists() else []
+    """Read a log with a JSON object on each line. A missing log counts as empty.
+
+    A log that is being appended to, or whose writer was killed, may end in half a line, which is skipped.
+    """
+    if not path.exists():
+        return []
+    lines = path.read_bytes().splitlines()
     return [json.loads(line) for line in lines if line.rstrip().endswith(b"}")]
 
 
 def check_version(found: Any, known: int, what: Path) -> None:
+    """Raise UserError unless the format version `found` in `what` is the one that this release reads."""
     if found != known:
-        raise ValueError(f"{what} has format version {found}, and this release reads {known}: upgrade drafthead")
+        raise UserError(f"{what} has format version {found}, and this release reads {known}: upgrade drafthead")
 
 
 def changed_settings(old: dict[str, Any], new: dict[str, Any], prefix: str = "") -> list[str]:
-    """The dotted keys that differ, each with both values. A key that only a later release knows is no change."""
-    changes, new = [], json.loads(json.dumps(new))
+    """Describe each dotted key that differs, with both values. A key that only a later release knows is no change."""
+    new = json.loads(json.dumps(new))  # `old` was read from JSON, where a tuple becomes a list
+    changes = []
     for key in old.keys() & new.keys():
-        before, now = old[key], new[key]
-        if isinstance(before, dict) and isinstance(now, dict) and not prefix:
+        before = old[key]
+        now = new[key]
+        is_section = not prefix and isinstance(before, dict) and isinstance(now, dict)
+        if is_section:
             changes += changed_settings(before, now, f"{key}.")
         elif before != now:
             changes.append(f"{prefix}{key} was {before} and is now {now}")
@@ -88,4 +103,7 @@ def changed_settings(old: dict[str, Any], new: dict[str, Any], prefix: str = "")
 
 
 def free_bytes(path: Path) -> int:
-    return shutil.disk_usage(next(p for p in (path.resolve(), *path.resolve().parents) if p.exists())).free
+    """Return the free space on the disk of `path`, which need not exist yet."""
+    resolved = path.resolve()
+    nearest_existing = next(candidate for candidate in (resolved, *resolved.parents) if candidate.exists())
+    return shutil.disk_usage(nearest_existing).free

@@ -14,20 +14,19 @@ from eagle.outputs import Kind, claim
 
 
 class Ranks:
-    """A replica is one copy of the target: one rank, or all of them under tensor parallelism."""
+    """The processes that `join_ranks` has connected, or else this one alone.
+
+    A replica is one copy of the target: one rank, or all of them under tensor parallelism.
+    """
 
     def __init__(self, tensor_parallel: bool = False) -> None:
         self.tensor_parallel = tensor_parallel
-        if int(os.environ.get("WORLD_SIZE", 1)) > 1 and not dist.is_initialized():
-            if torch.cuda.is_available():
-                torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)))
-            # Ranks can wait long for each other while they write data.
-            backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
-            dist.init_process_group(backend, timeout=timedelta(hours=12))
-        self.rank, self.count = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+        self.rank = dist.get_rank() if dist.is_initialized() else 0
+        self.count = dist.get_world_size() if dist.is_initialized() else 1
         self.main = self.rank == 0
-        self.replica, self.replicas = (0, 1) if self.tensor_parallel else (self.rank, self.count)
-        self.leads_replica = self.main or not self.tensor_parallel
+        self.replica = 0 if tensor_parallel else self.rank
+        self.replicas = 1 if tensor_parallel else self.count
+        self.leads_replica = self.main or not tensor_parallel
 
     def wait(self) -> None:
         self.total([0])
@@ -40,9 +39,24 @@ class Ranks:
         dist.all_reduce(summed)
         return summed.tolist()
 
+    def mean(self, value: float) -> float:
+        return self.total([value / self.count])[0]
+
+    def any(self, flags: list[bool]) -> list[bool]:
+        """For each flag, whether it is set on some rank."""
+        return [count > 0 for count in self.total([float(flag) for flag in flags])]
+
+    def least(self, value: int) -> int:
+        """The smallest value among the ranks of this replica."""
+        if not self.tensor_parallel or self.count == 1:
+            return value
+        least = torch.tensor(value)
+        dist.all_reduce(least, dist.ReduceOp.MIN)
+        return int(least)
+
     def agree(self, decision: bool) -> bool:
         """The ranks of one replica must take the same steps, whatever their clocks say."""
-        return self.total([decision])[0] > 0 if self.tensor_parallel else decision
+        return self.any([decision])[0] if self.tensor_parallel else decision
 
     @contextmanager
     def claim(self, folder: Path, *kinds: Kind) -> Iterator[None]:
@@ -59,3 +73,13 @@ class Ranks:
             if refusal[0]:
                 raise refusal[0]
             yield
+
+
+def join_ranks(tensor_parallel: bool = False) -> Ranks:
+    """Under a launcher, pick this process's GPU and connect to the other ranks, unless that has been done."""
+    if int(os.environ.get("WORLD_SIZE", 1)) > 1 and not dist.is_initialized():
+        if torch.cuda.is_available():
+            torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)))
+        backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
+        dist.init_process_group(backend, timeout=timedelta(hours=12))  # ranks can wait long while others write data
+    return Ranks(tensor_parallel)

@@ -46,6 +46,6 @@ def trained(target_folder, tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def trained_head(trained, target):
-    from eagle.heads import Checkpoint
+    from eagle.checkpoints import Checkpoint
 
     return Checkpoint(trained).load(target)

@@ -11,7 +11,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 from eagle import HeadConfig, TargetConfig
 from eagle.data.samples import Sample
 from eagle.data.writer import compute_features
-from eagle.heads import derive_architecture, new_head
+from eagle.methods import derive_architecture, new_head
 from eagle.target import Target
 from eagle.training.batches import pack
 
@@ -105,7 +105,7 @@ def answer_start(sample):
 
 def packed(target, head, texts, answer_starts=None):
     """A training batch of these token lists, each supervised from its answer's start."""
-    taps = list(dict.fromkeys([*head.arch.taps, target.final]))
+    taps = list(dict.fromkeys([*head.arch.taps, target.final_tap]))
     samples = [
         Sample(
             "test", text, [i >= start for i in range(len(text))], compute_features(target, text, taps, torch.float32)

@@ -1,25 +1,28 @@
-"""Attention for targets and heads: the KV cache, its kernels and the training unroll.
+"""Attention for targets and heads: the KV cache, what a pass attends to, and the dense definition.
 
-Neither a target nor a head computes attention itself. Each layer calls the `Attend` that the pass
-was given, so one module serves prefill, tree verification, drafting and training.
+Neither a target nor a head computes attention itself. A pass is given one `Attend` for each layer, so the same
+module serves prefill, tree verification, drafting and training. The fast kernels are in `eagle.backends`.
 """
 
+from eagle.attention.allocator import Extent, SlotAllocator
 from eagle.attention.cache import KVCache
-from eagle.attention.cached import CachedAttention
-from eagle.attention.kernels import KERNELS, choose_kernel, describe_kernel
-from eagle.attention.layout import Attend, LayerSpec, Slots, causal, upload
+from eagle.attention.cached import CachedAttention, Kernel
+from eagle.attention.metadata import AttentionMetadata, CacheSpans, Span, upload
+from eagle.attention.spec import Attend, Attention, LayerSpec
 from eagle.attention.unroll import UnrollAttention
 
 __all__ = [
-    "KERNELS",
     "Attend",
+    "Attention",
+    "AttentionMetadata",
+    "CacheSpans",
     "CachedAttention",
+    "Extent",
     "KVCache",
+    "Kernel",
     "LayerSpec",
-    "Slots",
+    "SlotAllocator",
+    "Span",
     "UnrollAttention",
-    "causal",
-    "choose_kernel",
-    "describe_kernel",
     "upload",
 ]

@@ -1,104 +1,95 @@
-"""The preallocated key-value cache."""
+"""The storage of a ragged KV cache."""
 
 import math
+import mmap
 from array import array
 from collections.abc import Sequence
+from contextlib import suppress
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from eagle.attention.layout import LayerSpec, Slots, upload
+from eagle.attention.spec import LayerSpec
 
 
 class KVCache:
-    """Keys and values for a batch of rows, each with its own committed length.
+    """Keys and values in a fixed number of slots, one slot a token. Each sequence has a run of consecutive slots.
 
-    Slots past a row's length are scratch space: a pass writes its nodes there, and only some are kept.
-    Layers of one shape and device share a tensor [layers, 2, rows, kv_heads, capacity, head_dim], so
-    that moving entries takes one operation, not one per layer.
+    `layers[i]` is [2, kv_heads, slots, head_dim], with the keys first. The tensors never move, so CUDA graphs and
+    recorded passes can hold their addresses. On a CPU a slot takes memory only from when it is written until it is
+    released.
     """
 
-    def __init__(self, specs: Sequence[LayerSpec]) -> None:
+    def __init__(self, specs: Sequence[LayerSpec], slots: int) -> None:
         self.specs = specs
-        self.lengths: list[int] = []
-        self.rows = self.capacity = 0
-        self.used = 0  # no pass has written past this slot
-        self.layers: list[Tensor] = []
-        self.addresses = array("q")  # of each layer's keys and values, which change when the cache grows
-        self._stores: dict[tuple, Tensor] = {}
-
-    def reserve(self, rows: int, capacity: int) -> None:
-        """Make room, keeping the contents. Growth is geometric, so copying is linear overall."""
-        if rows <= self.rows and capacity <= self.capacity:
-            return
-        rows = max(rows, self.rows)
-        capacity = self.capacity if capacity <= self.capacity else max(capacity, self.capacity * 5 // 4)
-        kinds = [(spec.kv_heads, spec.head_dim, spec.dtype, spec.device) for spec in self.specs]
-        for kind in dict.fromkeys(kinds):
-            heads, width, dtype, device = kind
-            store = _zeros((kinds.count(kind), 2, rows, heads, capacity, width), dtype, device)
-            if kind in self._stores:
-                used = min(self.used, self.capacity)
-                store[:, :, : self.rows, :, :used] = self._stores[kind][:, :, :, :, :used]
-            self._stores[kind] = store
-        layers = {kind: iter(store) for kind, store in self._stores.items()}
-        self.layers = [next(layers[kind]) for kind in kinds]
+        self.slots = slots
+        # Layers of one shape and device share a tensor, so that moving entries takes one operation for all of them.
+        shapes = [(spec.kv_heads, spec.head_dim, spec.dtype, spec.device) for spec in specs]
+        blocks = {shape: _Block(shapes.count(shape), *shape, slots) for shape in dict.fromkeys(shapes)}
+        unused = {shape: iter(block.tensor) for shape, block in blocks.items()}
+        self.layers: list[Tensor] = [next(unused[shape]) for shape in shapes]
         self.addresses = array("q", (part.data_ptr() for layer in self.layers for part in layer))
-        self.lengths += [0] * (rows - self.rows)
-        self.rows, self.capacity = rows, capacity
+        self._blocks = list(blocks.values())
 
-    def slots(self, first: int, rows: int, static: bool = False) -> Slots:
-        """These rows as they are now. A `static` pass must have had room reserved for it."""
-        self.reserve(first + rows, 0)
-        lengths = self.lengths[first : first + rows]
-        return Slots(upload(lengths, self.specs[0].device), None if static else (min(lengths), max(lengths)), first)
+    def copy_slots(self, sources: Tensor, destinations: Tensor) -> None:
+        """Copy the slots `sources` [n] to `destinations` [n], in every layer."""
+        for block in self._blocks:
+            tensor = block.tensor
+            vectors = tensor.view(-1, tensor.shape[-1])
+            first_slots = torch.arange(0, len(vectors), self.slots, device=tensor.device)[:, None]
+            old = (first_slots + sources.to(tensor.device)).flatten()
+            new = (first_slots + destinations.to(tensor.device)).flatten()
+            vectors.index_copy_(0, new, vectors.index_select(0, old))
 
-    def advance(self, first: int, counts: Sequence[int]) -> None:
-        """Commit the next `counts` slots, as they lie, of the rows from `first` on."""
-        for row, count in enumerate(counts, first):
-            self.lengths[row] += count
+    def read(self, start: int, length: int) -> list[Tensor]:
+        """A copy of these slots, for `write`."""
+        return [block.tensor[..., start : start + length, :].clone() for block in self._blocks]
 
-    def compact(self, lengths: Tensor, paths: Tensor) -> None:
-        """Pack the scratch slots `paths` [B, n] of the first B rows behind their prefixes, for `advance` to commit."""
-        ends = lengths[:, None].to(paths.device)
-        sources, destinations = ends + paths, ends + torch.arange(paths.shape[1], device=paths.device)
-        for store in self._stores.values():
-            *_, rows, heads, capacity, width = store.shape
-            vectors = store.view(-1, width)
-            starts = torch.arange(0, len(vectors), capacity, device=store.device).view(-1, rows, heads, 1)
-            # A path starts at the root, which is in its place already.
-            old, new = (
-                starts[:, : len(paths)] + slots[:, None, 1:].to(store.device) for slots in (sources, destinations)
-            )
-            vectors.index_copy_(0, new.flatten(), vectors.index_select(0, old.flatten()))
+    def write(self, start: int, saved: Sequence[Tensor], length: int) -> None:
+        """Fill slots from the first `length` entries of what `read` gave."""
+        for block, entries in zip(self._blocks, saved, strict=True):
+            block.tensor[..., start : start + length, :] = entries[..., :length, :]
 
-    def copy_out(self, row: int, length: int) -> list[Tensor]:
-        return [store[:, :, row, :, :length].clone() for store in self._stores.values()]
+    def move(self, source: int, destination: int, length: int) -> None:
+        """Copy a run of slots to another start. The two runs may overlap, so each layer goes through a copy."""
+        for layer in self.layers:
+            layer[:, :, destination : destination + length] = layer[:, :, source : source + length].clone()
 
-    def copy_in(self, row: int, saved: Sequence[Tensor], length: int) -> None:
-        """Make a row the first `length` entries of what `copy_out` gave."""
-        for store, entries in zip(self._stores.values(), saved, strict=True):
-            store[:, :, row, :, :length] = entries[:, :, :, :length]
-        self.lengths[row], self.used = length, max(self.used, length)
-
-    def move(self, source: int, destination: int) -> None:
-        """Put one row in another's place and leave its own empty. Both are wiped: see `reserve`."""
-        length = self.lengths[source]
-        for store in self._stores.values():
-            if source != destination:
-                store[:, :, destination, :, :length] = store[:, :, source, :, :length]
-                store[:, :, destination, :, length : self.used] = 0
-            store[:, :, source, :, : self.used] = 0
-        self.lengths[destination] = length
-        self.lengths[source] = 0
+    def release(self, start: int, length: int) -> None:
+        """Give the memory of these slots back to the system, where that is possible. Their contents are lost."""
+        for block in self._blocks:
+            block.release(start, length)
 
 
-def _zeros(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
-    """Not empty: a NaN in a masked slot would still reach the output."""
-    if device.type != "cpu":
-        return torch.zeros(shape, dtype=dtype, device=device)
-    # NumPy's come in huge pages, and only once they are touched. Each vector should start a cache line.
-    size = math.prod(shape) * dtype.itemsize
-    memory = np.zeros(size + 64, np.uint8)
-    return torch.from_numpy(memory[-memory.ctypes.data % 64 :][:size]).view(dtype).view(shape)
+class _Block:
+    """The layers of one shape, as a tensor [layers, 2, kv_heads, slots, head_dim]."""
+
+    def __init__(
+        self, layers: int, kv_heads: int, head_dim: int, dtype: torch.dtype, device: torch.device, slots: int
+    ) -> None:
+        shape = (layers, 2, kv_heads, slots, head_dim)
+        self._pages: mmap.mmap | None = None
+        if device.type != "cpu":
+            self.tensor = torch.zeros(shape, dtype=dtype, device=device)
+            return
+        pages = mmap.mmap(-1, math.prod(shape) * dtype.itemsize, access=mmap.ACCESS_COPY)
+        self.tensor = torch.frombuffer(pages, dtype=dtype).view(shape)
+        if hasattr(mmap, "MADV_NOHUGEPAGE"):  # Linux
+            self._pages = pages
+            # With huge pages, a sequence's first token would take 2 MiB in every head of every layer.
+            with suppress(OSError):  # a kernel that is built without them
+                pages.madvise(mmap.MADV_NOHUGEPAGE)
+
+    def release(self, start: int, length: int) -> None:
+        if self._pages is None:
+            return
+        slots, head_dim = self.tensor.shape[-2:]
+        slot_bytes = head_dim * self.tensor.itemsize
+        for head_start in range(0, self.tensor.nbytes, slots * slot_bytes):
+            # Only whole pages go: a page at either end may hold a neighbour's slots too.
+            begin = head_start + start * slot_bytes
+            end = begin + length * slot_bytes
+            begin += -begin % mmap.PAGESIZE
+            end -= end % mmap.PAGESIZE
+            if end > begin:
+                self._pages.madvise(mmap.MADV_DONTNEED, begin, end - begin)

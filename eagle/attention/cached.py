@@ -1,52 +1,45 @@
-"""Attention over a cache, for one pass."""
+"""One layer's attention over a cache, for one pass."""
 
-from functools import partial
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from eagle.attention.cache import KVCache
-from eagle.attention.kernels import KERNELS, kernel_for_layer
-from eagle.attention.layout import Layout, Slots
+from eagle.attention.metadata import AttentionMetadata
+from eagle.attention.spec import LayerSpec
+
+# query [N, heads, d], and a layer's keys and values [kv_heads, slots, d] -> a contiguous [N, heads, d].
+# Every kernel computes the same function as `eagle.attention.dense.dense`.
+Kernel = Callable[[Tensor, Tensor, Tensor, AttentionMetadata, LayerSpec], Tensor]
 
 
 class CachedAttention:
-    """The `Attend` of one pass: it writes each layer's keys to scratch slots, then runs the kernel.
+    """An `Attend`. It writes to scratch slots and commits nothing, so an unwanted pass needs no undoing."""
 
-    The pass covers `slots`, by default the first B rows. `visible` [B, S, W] is as in `Layout`. Nothing is
-    committed, so a pass whose nodes are not wanted needs no undoing.
-    """
-
-    def __init__(self, cache: KVCache, kernel: str, visible: Tensor, slots: Slots | None = None) -> None:
-        rows, size, block = visible.shape
-        lengths, bounds, self.first = slots or cache.slots(0, rows)
-        shortest, longest = bounds or (0, cache.capacity - block)
-        cache.used = max(cache.used, longest + block)
-        cache.reserve(self.first + rows, cache.used)
-        self.cache, self.layout = cache, Layout(lengths.to(visible.device), visible, shortest, longest)
-        self._kernel, self._shape, self._rows = kernel, (rows, size), slice(self.first, self.first + rows)
-        self._layers = zip(cache.layers, cache.specs, strict=True)
-
-    @property
-    def positions(self) -> Tensor:
-        return self.layout.positions
+    def __init__(self, cache: KVCache, layer: int, metadata: AttentionMetadata, kernel: Kernel) -> None:
+        self.storage = cache.layers[layer]
+        self.spec = cache.specs[layer]
+        self.metadata = metadata.on(self.spec.device)
+        self.kernel = kernel
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        store, spec = next(self._layers)
-        layout = self.layout.once((spec.device,), partial(self._layout_on, spec.device))
-        places = layout.once(("places", store.shape), partial(self._places, store, layout))
-        store.view(-1, spec.head_dim).index_copy_(0, places, torch.cat((key, value)).view(-1, spec.head_dim))
-        keys, values = store[:, self._rows].unbind()
-        kernel = KERNELS[kernel_for_layer(self._kernel, spec)]
-        return kernel(query.view(*self._shape, -1, spec.head_dim), keys, values, layout, spec).view(query.shape)
+        self.write(key, value)
+        return self.attend(query)
 
-    def _layout_on(self, device: torch.device) -> Layout:
-        """A target may be spread over several devices."""
-        layout = self.layout
-        return Layout(layout.lengths.to(device), layout.visible.to(device), layout.shortest, layout.longest)
+    def write(self, key: Tensor, value: Tensor) -> None:
+        """Put key and value [1, N, kv_heads, d] into the slots of the pass's N tokens."""
+        indices = self.metadata.memo(("write", self.storage.shape), self._vector_indices)
+        vectors = torch.cat((key, value)).view(-1, self.spec.head_dim)
+        self.storage.view(-1, self.spec.head_dim).index_copy_(0, indices, vectors)
 
-    def _places(self, store: Tensor, layout: Layout) -> Tensor:
-        """Where the new entries [2, B, S, kv_heads] go among the vectors of a layer's store."""
-        _, rows, heads, capacity, _ = store.shape
-        starts = torch.arange(0, 2 * rows * heads * capacity, capacity, device=store.device)
-        return (starts.view(2, rows, 1, heads)[:, self._rows] + layout.block[:, -self._shape[1] :, None]).flatten()
+    def attend(self, query: Tensor) -> Tensor:
+        """query [1, N, heads, d] over what the cache holds."""
+        keys, values = self.storage.unbind()
+        return self.kernel(query[0], keys, values, self.metadata, self.spec)[None]
+
+    def _vector_indices(self) -> Tensor:
+        """Where the new entries, in the order [2, N, kv_heads], go among all vectors of the layer."""
+        _, kv_heads, slots, _ = self.storage.shape
+        first_slots = torch.arange(0, 2 * kv_heads * slots, slots, device=self.storage.device)
+        return (first_slots.view(2, 1, kv_heads) + self.metadata.slots[:, None]).flatten()

@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 from eagle.data.conversations import Conversation
 from eagle.data.omissions import Omissions, row_counts
 from eagle.decoding import Generation
-from eagle.decoding.sampling import derive_seed
+from eagle.decoding.noise import derive_seed
+from eagle.errors import UserError
 from eagle.target.chat import Chat
 from eagle.target.messages import Message
 from eagle.target.transcript import Transcript
@@ -58,7 +59,7 @@ class _Progress:
                 self._stopped = True
                 return None
             if keep and given["content"] is None:
-                raise ValueError(NO_ANSWER)
+                raise UserError(NO_ANSWER)
             self._transcript.check_prompt()
             if not keep and not given.get("tool_calls"):
                 return prompt

@@ -8,6 +8,7 @@ from functools import cached_property
 from itertools import chain
 from typing import Any, NoReturn
 
+from eagle.errors import UserError
 from eagle.target.messages import ROLES, is_empty, normal_key
 
 # A row's cells by the normal form of their column's name. An empty cell is None.
@@ -35,7 +36,7 @@ MESSAGE_NAMES = ("message", "msg", "text", "content", "body", "comment", "uttera
 METADATA = re.compile(r"(.*_)?(id|uuid|index|date|time|timestamp|at|source|model|lang|language|category|tools)")
 
 
-class Ambiguous(ValueError):
+class Ambiguous(UserError):
     """The file has more than one plausible reading, so it is refused as a whole."""
 
 
@@ -80,7 +81,7 @@ def cells_of(row: dict[str, Any]) -> Cells:
         if is_empty(value) or is_nan(value):
             cells.setdefault(key, None)
         elif cells.get(key) not in (None, value) and key in known_names({}):
-            raise ValueError(f"it has two columns named {key!r}")
+            raise UserError(f"it has two columns named {key!r}")
         else:
             cells[key] = value
     return cells

@@ -11,6 +11,7 @@ from eagle.config import SourceConfig
 from eagle.data.columns import COLUMNS, MAIN, is_nan, known_names
 from eagle.data.records import SAMPLE_ROWS, Record, read_records
 from eagle.data.sources import Part, open_source
+from eagle.errors import UserError
 from eagle.target.chat import Message, Tools
 from eagle.target.messages import from_json, normal_key, read_message, text_of
 
@@ -47,7 +48,7 @@ class Rejects:
     def check(self, most: float) -> None:
         if len(self.rows) > most * self.seen or len(self.rows) == self.seen > 0:
             first = "; ".join(f"{origin}: {reason}" for origin, reason in self.rows[:3])
-            raise ValueError(
+            raise UserError(
                 f"{len(self.rows)} of {self.seen} rows were rejected, and data.max_rejects is {most:g}. {first}"
             )
 
@@ -80,7 +81,7 @@ def check_source(source: SourceConfig) -> None:
     rejects = Rejects(quiet=True)
     if not usable and next(read_conversations(source, rejects), None) is None:
         reason = ": " + ": ".join(rejects.rows[0]) if rejects.rows else ""
-        raise ValueError(f"{source.path} has no usable rows{reason}")
+        raise UserError(f"{source.path} has no usable rows{reason}")
 
 
 def describe_columns(source: SourceConfig) -> str:
@@ -98,10 +99,10 @@ def recognise(origin: str, row: Any, columns: Mapping[str, str], turns: int | No
 def _open(source: SourceConfig) -> list[Part]:
     key = f"{source.section}.columns"
     if unknown := source.columns.keys() - COLUMNS.keys():
-        raise ValueError(f"{key} has the unknown key {min(unknown)!r}; use {', '.join(COLUMNS)}")
+        raise UserError(f"{key} has the unknown key {min(unknown)!r}; use {', '.join(COLUMNS)}")
     main = [ours for ours in MAIN if ours in source.columns]
     if len(main) > 1:
-        raise ValueError(f"{key} has both {main[0]} and {main[1]}, and a row is read by just one; leave the other out")
+        raise UserError(f"{key} has both {main[0]} and {main[1]}, and a row is read by just one; leave the other out")
     return open_source(source, known_names(source.columns))
 
 
@@ -120,7 +121,7 @@ def _first_records(source: SourceConfig) -> Iterator[Record]:
 
 def _conversation(record: Record, turns: int | None, section: str) -> Conversation:
     if record.error:
-        raise ValueError(record.error)
+        raise UserError(record.error)
     values = record.values
     messages = [_read_message(message) for message in _raw_messages(values, section)]
     if "system" in values:
@@ -151,13 +152,13 @@ def _raw_messages(values: dict[str, Any], section: str) -> list[dict[str, Any]]:
             return given
         return [*given, *_answer(values["answer"])]
     if "messages" in values:
-        raise ValueError("its messages are not a list of objects with a role")
+        raise UserError("its messages are not a list of objects with a role")
     if "turns" in values:
         return _turns(given, values.get("answer"))
 
     prompt = values["prompt"]
     if isinstance(prompt, list) and len(prompt) > 1 and isinstance(prompt[0], str):
-        raise ValueError(f"its prompt is a list; if those are turns, name the column with {section}.columns.turns=NAME")
+        raise UserError(f"its prompt is a list; if those are turns, name the column with {section}.columns.turns=NAME")
     content = _text(prompt, "prompt")
     if "input" in values:
         content += "\n\n" + _text(values["input"], "input")
@@ -167,7 +168,7 @@ def _raw_messages(values: dict[str, Any], section: str) -> list[dict[str, Any]]:
 def _turns(prompts: Any, answers: Any) -> list[dict[str, Any]]:
     """Each user turn, followed by its answer or by a slot for one."""
     if isinstance(prompts, int | float):
-        raise ValueError("its turns are a number, not a list of texts")
+        raise UserError("its turns are a number, not a list of texts")
     if not isinstance(prompts, list):
         prompts = [prompts]
     if answers is None:
@@ -177,7 +178,7 @@ def _turns(prompts: Any, answers: Any) -> list[dict[str, Any]]:
     else:
         answers = [answers]
     if not prompts or len(answers) != len(prompts):
-        raise ValueError(f"it has {len(prompts)} turns and {len(answers)} answers")
+        raise UserError(f"it has {len(prompts)} turns and {len(answers)} answers")
 
     messages = []
     for prompt, answer in zip(prompts, answers, strict=True):
@@ -197,15 +198,15 @@ def _answer(value: Any) -> list[dict[str, Any]]:
 def _text(value: Any, what: str) -> str:
     """A cell that must be one text. A list of several could be turns, choices or lines, so it is not joined."""
     if value is None or is_nan(value):
-        raise ValueError(f"its {what} is empty")
+        raise UserError(f"its {what} is empty")
     if isinstance(value, list):
         if all(isinstance(part, dict) and "type" in part for part in value):
             return text_of(value)
         if len(value) > 1:
-            raise ValueError(f"its {what} is a list of {len(value)} items, not one text")
+            raise UserError(f"its {what} is a list of {len(value)} items, not one text")
         return _text(value[0], what)
     if isinstance(value, bytes) or (isinstance(value, dict) and "text" not in value):
-        raise ValueError(f"its {what} is {'bytes' if isinstance(value, bytes) else 'an object'}, not text")
+        raise UserError(f"its {what} is {'bytes' if isinstance(value, bytes) else 'an object'}, not text")
     return text_of(value)
 
 
@@ -223,9 +224,9 @@ def _arrange(messages: list[Message], turns: int | None) -> list[Message]:
     """Keep the first `turns` user turns, and end on an answer, given or not."""
     asked = [index for index, message in enumerate(messages) if message["role"] == "user"]
     if not asked or not messages[asked[0]]["content"].strip():
-        raise ValueError("the prompt is empty")
+        raise UserError("the prompt is empty")
     if any(message["role"] != "system" for message in messages[: asked[0]]):
-        raise ValueError("the conversation does not open with the user")
+        raise UserError("the conversation does not open with the user")
     if turns and turns < len(asked):
         messages = messages[: asked[turns]]
     if messages[-1]["role"] != "assistant":

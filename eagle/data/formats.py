@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from eagle.data.tables import read_table
+from eagle.errors import UserError
 
 # Where to find a row, and the row as it was read or a ValueError that says why it could not be.
 RawRow = tuple[str, Any]
@@ -40,12 +41,12 @@ def read_file(path: Path, columns: Collection[str]) -> Iterator[RawRow]:
     try:
         yield from _rows(path, columns)
     except UnicodeError as error:
-        raise ValueError(f"{path} is not UTF-8 text; save it as UTF-8 ({error})") from error
+        raise UserError(f"{path} is not UTF-8 text; save it as UTF-8 ({error})") from error
     except (EOFError, zlib.error) as error:
-        raise ValueError(f"{path} is cut short or damaged; copy or download it again ({error})") from error
+        raise UserError(f"{path} is cut short or damaged; copy or download it again ({error})") from error
     except (ValueError, OSError, RecursionError) as error:
         cause = " ".join(str(error).split())
-        raise ValueError(f"{path} cannot be read: {cause}") from error
+        raise UserError(f"{path} cannot be read: {cause}") from error
 
 
 def _rows(path: Path, columns: Collection[str]) -> Iterator[RawRow]:
@@ -104,7 +105,7 @@ def _parse(line: str) -> Any:
     try:
         return json.loads(line)
     except (ValueError, RecursionError) as error:
-        return ValueError(f"not valid JSON: {error}")
+        return UserError(f"not valid JSON: {error}")
 
 
 def _document_rows(path: Path) -> list[Any] | None:

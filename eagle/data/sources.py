@@ -12,6 +12,7 @@ from typing import Any
 from eagle.config import SourceConfig
 from eagle.data.formats import FORMATS, RawRow, file_format, numbered, read_file
 from eagle.data.splits import card_names_files, chosen_slices, files_by_card, files_by_name
+from eagle.errors import UserError
 from eagle.outputs import files_made_in
 
 HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
@@ -35,7 +36,7 @@ def open_source(source: SourceConfig, columns: Collection[str]) -> list[Part]:
     path = Path(name).expanduser()
     if not path.exists():
         if file_format(path) or not HUB_NAME.fullmatch(name):
-            raise ValueError(f"{source.section}.path={name} does not exist")
+            raise UserError(f"{source.section}.path={name} does not exist")
         return _data_set_parts(source, _load_splits(source, name))
     if _saved_to_disk(path):
         return _data_set_parts(source, _saved_splits(source, path))
@@ -82,7 +83,7 @@ def _files(path: Path) -> list[Path]:
         return files
     if path.is_file() and file_format(path):
         return [path]
-    raise ValueError(f"{path} is not, and does not hold, a file of a known kind ({', '.join(FORMATS)})")
+    raise UserError(f"{path} is not, and does not hold, a file of a known kind ({', '.join(FORMATS)})")
 
 
 def _unsplit_files(source: SourceConfig, folder: Path) -> list[Path]:
@@ -92,7 +93,7 @@ def _unsplit_files(source: SourceConfig, folder: Path) -> list[Path]:
         words.update(re.split(r"[^a-z]+", str(file.relative_to(folder)).lower()))
     if "train" in words and words & TEST_WORDS:
         key = f"{source.section}.split"
-        raise ValueError(f"{source.path} holds several splits; choose one with {key}=train or the like")
+        raise UserError(f"{source.path} holds several splits; choose one with {key}=train or the like")
     return files
 
 
@@ -169,7 +170,7 @@ def _data_set_parts(source: SourceConfig, splits: dict[str, Any]) -> list[Part]:
 
 def _refuse_subset(source: SourceConfig) -> None:
     if source.subset not in (None, "default"):  # the name that `datasets` gives to the only one
-        raise ValueError(f"{source.path} has no subsets; leave out {source.section}.subset={source.subset}")
+        raise UserError(f"{source.path} has no subsets; leave out {source.section}.subset={source.subset}")
 
 
 @contextmanager
@@ -179,4 +180,4 @@ def _naming_the_source(source: SourceConfig) -> Iterator[None]:
         yield
     except Exception as error:  # the hub client, the network and each format raise their own kinds
         cause = str(error).strip().partition("\n")[0]
-        raise ValueError(f"{source.section}.path={source.path} is no file or data set that loads: {cause}") from error
+        raise UserError(f"{source.section}.path={source.path} is no file or data set that loads: {cause}") from error

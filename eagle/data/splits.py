@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from eagle.config import SourceConfig
+from eagle.errors import UserError
 
 SHARD = re.compile(r"data/(?P<split>\w+)-\d{5}-of-\d{5}[^/]*")  # as `push_to_hub` names files
 
@@ -40,13 +41,13 @@ def chosen_slices(source: SourceConfig, names: Collection[str], count_rows: Call
     try:
         instruction = ReadInstruction.from_spec(spec.strip())
     except ValueError as error:
-        raise ValueError(f"{key}={spec} is not like train, train[:100], train[:10%] or train+test ({error})") from error
+        raise UserError(f"{key}={spec} is not like train, train[:100], train[:10%] or train+test ({error})") from error
 
     lengths: dict[str, int] = {}
     for term in spec.split("+"):
         name, _, bounds = term.strip().partition("[")
         if name not in names:
-            raise ValueError(f"{source.path} has no split {name!r}; set {key} to one of {list(names)}, or leave it out")
+            raise UserError(f"{source.path} has no split {name!r}; set {key} to one of {list(names)}, or leave it out")
         # Counting can take a pass over the data, and only a share or a bound from the end needs it.
         if "%" in bounds or "-" in bounds:
             lengths[name] = count_rows(name)

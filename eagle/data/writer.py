@@ -9,15 +9,16 @@ from itertools import groupby
 import torch
 from torch import Tensor
 
-from eagle.attention import KVCache
-from eagle.config import DataConfig, DecodeConfig
+from eagle.config import DataConfig
 from eagle.data.answers import Answers, count_turns, given_answers, target_answers
 from eagle.data.conversations import Conversation, Rejects
 from eagle.data.omissions import Omissions, row_counts
 from eagle.data.samples import Sample, count_losses, join_turns
-from eagle.decoding import Engine, Generation
-from eagle.decoding.prefixes import Prefixes, common_length
-from eagle.decoding.sampling import derive_seed, gumbel
+from eagle.decoding import Generation
+from eagle.decoding.noise import derive_seed, gumbel
+from eagle.decoding.prefixes import PrefixCache, common_length
+from eagle.engine import Engine
+from eagle.errors import UserError
 from eagle.target import Target
 
 ROW_TOKENS = 512  # `data.batch_size` rows of this length share the cache; longer rows go in smaller batches
@@ -28,12 +29,8 @@ OPENING_TOKENS = 12  # of the text that a base model is asked to continue
 
 def compute_features(target: Target, tokens: Sequence[int], taps: Sequence[int], dtype: torch.dtype) -> Tensor:
     """[tokens - 1, taps * H] from a pass over given text, rounded as a store would round them."""
-    size, fed = DecodeConfig.prefill_chunk, tokens[:-1]
-    with torch.inference_mode():
-        cache = KVCache(target.specs)
-        cache.reserve(1, len(fed))
-        chunks = [target.prefill(cache, 0, fed[at : at + size], taps)[1] for at in range(0, len(fed), size)]
-    return torch.cat(chunks).to(dtype)
+    _, features = target.read(tokens[:-1], taps)
+    return features.to(dtype, copy=True)  # a copy is no inference tensor, and so can be trained on
 
 
 class Writer:
@@ -48,7 +45,7 @@ class Writer:
 
     def forget(self) -> None:
         """Reused cache rows differ from fresh ones in the last bits, so each shard starts without any."""
-        self._prefixes = Prefixes(self.data.batch_size * ROW_TOKENS // 4)
+        self._prefixes = PrefixCache(self.data.batch_size * ROW_TOKENS // 4)
 
     def prompts(self, name: str, number: int, seed: int) -> list[Conversation]:
         """Given its chat template up to the start of a user's turn, a chat model writes that turn (Magpie)."""
@@ -99,7 +96,7 @@ class Writer:
         first_answer = [message["role"] for message in messages].index("assistant")
         tokens = len(chat.prompt_ids(messages[:first_answer], conversation.tools))
         if tokens >= self.max_length:
-            raise ValueError(f"its prompt has {tokens} tokens, and data.max_length is {self.max_length}")
+            raise UserError(f"its prompt has {tokens} tokens, and data.max_length is {self.max_length}")
         for message in messages[first_answer:]:
             if message["role"] == "assistant":
                 tokens += self.data.max_new_tokens
@@ -119,7 +116,8 @@ class Writer:
     @torch.inference_mode()
     def _first_tokens(self, start: list[int], number: int, seed: int) -> list[int]:
         """Drawn from a flattened distribution: left alone, SmolLM2 opens nine prompts in ten with "Can" or "I"."""
-        logits = self.target.logits(self.target.prefill(KVCache(self.target.specs), 0, start)[0][-1:])[0].cpu()
+        final, _ = self.target.read(start)
+        logits = self.target.logits(final[None])[0].cpu()
         likely = logits.topk(min(FIRST_TOKENS, len(logits)))
         noise = gumbel(torch.tensor(seed), torch.arange(number)[:, None], likely.indices)
         return likely.indices[(likely.values / FIRST_TEMPERATURE + noise).argmax(-1)].tolist()
@@ -172,5 +170,5 @@ class Writer:
         if self.taps and sample.features is None:
             sample.features = compute_features(self.target, sample.tokens, self.taps, self.dtype).cpu()
         if sample.features is not None and not sample.features.isfinite().all():
-            raise ValueError("the target's features for it are not finite")
+            raise UserError("the target's features for it are not finite")
         return sample

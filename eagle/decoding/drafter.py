@@ -1,94 +1,131 @@
-"""Grows a draft tree with a head, level by level."""
+"""The protocol that every drafter follows, and the level loop that most heads use to grow a tree."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol, TypeVar
 
-import torch
 from torch import Tensor
 
-from eagle.attention import CachedAttention, KVCache, Slots, causal, upload
+from eagle.attention import LayerSpec
 from eagle.config import DecodeConfig
+from eagle.decoding.pool import CachePool
 from eagle.decoding.sampling import Sampler
-from eagle.decoding.sequence import Row
-from eagle.decoding.shapes import Shape
+from eagle.decoding.sequence import Sequence
+from eagle.decoding.shapes import TreeShape
 from eagle.decoding.tree import Tree
-from eagle.decoding.tuned import TunedHead
+from eagle.plugins import Registry
+from eagle.target import Target
+
+NODES_PER_DRAFTER = 64  # what each drafter may add to a tree, beyond what the round's shape allows
 
 
-class Backlog(NamedTuple):
-    """The features that the head has not read yet, each with the token after it, padded to one length."""
+class DraftContext(NamedTuple):
+    """What a drafter is made with. It serves one batch."""
 
-    features: Tensor  # [B, K, taps * H]
-    tokens: Tensor  # [B, K]
-    last: Tensor | None  # [B, 1]: each row's last real one, unless no row is padded
-    before: Slots  # the head's cache rows
-    after: Slots
+    target: Target
+    settings: DecodeConfig
+    pool: CachePool
+
+
+class GraphSize(NamedTuple):
+    """The fixed sizes of a round in a CUDA graph."""
+
+    batch_size: int  # at least the number of sequences
+    new_tokens: int  # no round commits more tokens of a sequence
+
+
+class DraftBudget(NamedTuple):
+    """What one round allows."""
+
+    shape: TreeShape
+    depth: int  # the most levels for the head to draft
+    max_nodes: int  # the most that the tree may have in the end
+    sampler: Sampler
+    graph: GraphSize | None = None
 
 
 class Drafter:
-    """The head and its cache. Only entries made from the target's true features are ever committed."""
+    """Proposes tokens for the target to verify. Whatever it proposes, the output stays the target's own.
 
-    def __init__(self, head: TunedHead, window: int | None = None) -> None:
-        self.head, self.target, self.window = head, head.target, window
-        self.cache = KVCache(head.module.specs(self.target.dtype, window))
+    Only `propose` must be overridden. For each sequence, a drafter hears `start`, then `observe` for every part of the
+    prompt and after every round, and last `finish`.
+    """
 
-    def draft(self, backlog: Backlog, tree: Tree, shape: Shape, depth: int, sampler: Sampler) -> Tree:
-        """Grow up to `depth` levels under the roots."""
-        state, output = self.read(backlog)
-        frontier = tree.parents  # [B, F]: the nodes whose children come next
-        visible = frontier.new_zeros(len(frontier), 1, 0, dtype=torch.bool)  # what they see of the nodes fed so far
-        each = torch.arange(len(frontier), device=frontier.device)[:, None]
-        for level in range(depth):
-            logits = sampler.steer(self.head.logits(output), self.head.vocabulary, level)
-            probabilities, ids = logits.softmax(-1).topk(shape.branches)
-            scores = (tree.scores.gather(1, frontier)[..., None] * shape.weigh(level, probabilities)).flatten(1)
-            tokens, before = self.head.vocabulary.take(ids.flatten(1)), tree.size
-            tree = tree.extend(tokens, frontier[..., None].expand_as(ids).flatten(1), scores)
-            if level + 1 == depth or (chosen := shape.expand(level, tree, scores)) is None:
-                break
-            frontier, parents = before + chosen, chosen // shape.branches
-            itself = torch.eye(chosen.shape[1], dtype=torch.bool, device=chosen.device).expand(len(chosen), -1, -1)
-            visible = torch.cat([visible[each, parents], itself], -1)
-            state, output = self.run(state[each, parents], tokens.gather(1, chosen), visible, backlog.after)
-        return shape.prune(tree)
+    taps: tuple[int, ...] = ()  # whose features `observe` gets
 
-    def run(self, state: Tensor, tokens: Tensor, visible: Tensor, slots: Slots | None = None) -> tuple[Tensor, Tensor]:
-        """One pass of the head over state [B, S, width] and tokens [B, S]: the next state and the output."""
-        return self.head.step(
-            CachedAttention(self.cache, self.target.kernel, visible, slots), state, tokens, self.window
-        )
+    # True if `prepare` returns tensors of the sizes in `budget.graph`, and `propose` only computes with tensors.
+    graph_safe = False
 
-    def read(self, backlog: Backlog) -> tuple[Tensor, Tensor]:
-        """Returns `run` at each row's last feature."""
-        features, tokens, last, before, _ = backlog
-        visible = causal(len(tokens), tokens.shape[1], tokens.device)
-        state, output = self.run(self.head.fuse(features), tokens, visible, before)
-        if last is None:
-            return state[:, -1:], output[:, -1:]
-        each = torch.arange(len(last), device=last.device)[:, None]
-        return state[each, last], output[each, last]
+    def __init__(self, context: DraftContext) -> None:
+        self.context = context
 
-    def take(self, rows: Sequence[Row], first: int = 0, static: tuple[int, int] | None = None) -> Backlog:
-        """Take the rows' unread features, and count them as read. `static` is a shape [B, K] to pad to."""
-        device, unread = self.target.device, [torch.cat(row.unread) for row in rows]
-        counts = [len(features) for features in unread]
-        number, size = static or (len(rows), max(counts))
-        before = self.cache.slots(first, number, bool(static))
-        tokens = [[0] * size for _ in range(number)]
-        features = unread[0].new_zeros(number, size, unread[0].shape[-1])
-        for slot, (row, count) in enumerate(zip(rows, counts, strict=True)):
-            start = self.cache.lengths[first + slot] + 1
-            tokens[slot][:count], features[slot, :count] = row.tokens[start : start + count], unread[slot]
-            row.unread = []
-        self.cache.advance(first, counts)
-        last = [[count - 1] for count in counts] + [[0]] * (number - len(rows))
-        padded = upload(last, device) if static or min(counts) < size else None
-        return Backlog(features, upload(tokens, device), padded, before, self.cache.slots(first, number, bool(static)))
+    def start(self, sequence: Sequence) -> None:
+        """The sequence has joined the batch."""
 
-    def catch_up(self, row: Row, slot: int) -> None:
-        """Feed one row's backlog in chunks. Its last feature stays unread: the next draft starts from that."""
-        backlog = torch.cat(row.unread)
-        for start in range(0, len(backlog) - 1, DecodeConfig.prefill_chunk):
-            row.unread = [backlog[:-1][start : start + DecodeConfig.prefill_chunk]]
-            self.read(self.take([row], slot))
-        row.unread = [backlog[-1:]]
+    def observe(self, sequence: Sequence, features: Tensor) -> None:
+        """The target has committed n more tokens, up to `sequence.num_cached`. `features` is [n, len(taps) * H]."""
+
+    def read_ahead(self, sequence: Sequence) -> None:
+        """A draft is expected once this sequence's prefill ends, so work that was put off can be done now."""
+
+    def prepare(self, sequences: list[Sequence], budget: DraftBudget) -> Any:
+        """Whatever `propose` needs for this round. None proposes nothing."""
+        return sequences
+
+    def propose(self, inputs: Any, tree: Tree, budget: DraftBudget) -> Tree:
+        """`tree` with this drafter's nodes added, by `grow_tree` or `Tree.graft`. It must change no state."""
+        raise NotImplementedError
+
+    def finish(self, sequence: Sequence) -> None:
+        """The sequence has left the batch."""
+
+
+class DraftHead(Protocol):
+    """A head that is ready to decode, as far as this package knows it."""
+
+    specs: list[LayerSpec]  # of its own cache
+    vocabulary: Tensor  # the target's id of each token that it can propose
+    max_depth: int | None
+    drafter_type: type[Drafter]
+
+    def drafter(self, context: DraftContext) -> Drafter: ...
+
+
+DrafterType = TypeVar("DrafterType", bound=type[Drafter])
+DRAFTERS: Registry[type[Drafter]] = Registry("drafter")
+
+
+def register_drafter(name: str) -> Callable[[DrafterType], DrafterType]:
+    """A class decorator, after which `decode.drafters=[NAME]` adds that drafter's proposals to the head's."""
+
+    def register(drafter: DrafterType) -> DrafterType:
+        DRAFTERS.add(name, drafter, defined_by=drafter)
+        return drafter
+
+    return register
+
+
+# (a depth, each frontier node's parent [B, F] as an index in the previous frontier, the nodes' tokens [B, F]) ->
+# the logits of their children [B, F, vocabulary], or [B, 1, vocabulary] if those are the same under every node
+NextLogits = Callable[[int, Tensor, Tensor], Tensor]
+
+
+def grow_tree(tree: Tree, budget: DraftBudget, vocabulary: Tensor, logits: Tensor, next_logits: NextLogits) -> Tree:
+    """Grow the budget's shape under the roots, level by level. `logits` [B, 1, vocabulary] are the roots' own."""
+    shape = budget.shape
+    frontier = tree.parents  # [B, F]: the nodes whose children come next
+    for level in range(budget.depth):
+        logits = budget.sampler.steer(logits, vocabulary, level)
+        probabilities, ids = logits.softmax(-1).topk(shape.branches)
+        parents = frontier[..., None].expand(-1, -1, shape.branches)
+        chances = shape.weigh(level, probabilities.expand_as(parents))
+        scores = (tree.scores.gather(1, frontier)[..., None] * chances).flatten(1)
+        tokens = vocabulary.take(ids.expand_as(parents).flatten(1))
+        first_new_node = tree.size
+        tree = tree.extend(tokens, parents.flatten(1), scores)
+
+        chosen = shape.expand(level, tree, scores) if level + 1 < budget.depth else None
+        if chosen is None:
+            break
+        frontier = first_new_node + chosen
+        logits = next_logits(level + 1, chosen // shape.branches, tokens.gather(1, chosen))
+    return shape.prune(tree)

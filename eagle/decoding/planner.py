@@ -1,52 +1,176 @@
-"""From decode settings to a `Shape`."""
+"""From decode settings to a scheduler that is ready for sequences."""
 
+import logging
+import weakref
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from functools import cache
+from typing import NamedTuple
+
+import torch
+
+from eagle.attention import KVCache
+from eagle.backends.cuda.graphs import Graphs
 from eagle.config import DecodeConfig
-from eagle.decoding.auto import AutoTree, Calibration, Pace
-from eagle.decoding.costs import Costs
-from eagle.decoding.ladder import Ladder, Record
-from eagle.decoding.shapes import EAGLE1_PATHS, DynamicTree, Shape, StaticTree
-from eagle.decoding.tuned import TunedHead
+from eagle.decoding.costs import RoundCosts
+from eagle.decoding.draft_stats import Calibration, DraftStats
+from eagle.decoding.drafter import DRAFTERS, NODES_PER_DRAFTER, DraftContext, Drafter, DraftHead
+from eagle.decoding.memory import free_memory
+from eagle.decoding.policy import SizePolicy
+from eagle.decoding.pool import CacheBudget, CachePool
+from eagle.decoding.prefixes import PrefixCache
+from eagle.decoding.runner import Runner
+from eagle.decoding.scheduler import Scheduler
+from eagle.decoding.shapes import EAGLE1_PATHS, PLAIN, DynamicTree, StaticTree, TreeShape
+from eagle.decoding.timing import measure_costs
+from eagle.decoding.tuner import TreeSizeTuner, graph_sizes
+from eagle.errors import UserError
+from eagle.ranks import Ranks
 from eagle.target import Target
+
+log = logging.getLogger(__name__)
 
 DEFAULT_DEPTH = {"chain": 3, "static_tree": 64, "dynamic_tree": 6, "auto": 8}
 DEFAULT_BRANCHES = 10
+CACHE_SHARE = 0.5  # of the free memory; the rest is left for activations, features and other programs
+
+
+class Plan(NamedTuple):
+    """What follows from decode settings before anything is timed or allocated."""
+
+    shape: TreeShape  # of every round; under `auto`, the largest
+    head: DraftHead | None  # None if it does not draft
+    drafters: list[type[Drafter]]  # the others
+    budget: CacheBudget
+    in_graphs: bool
+
+
+class _Storage(NamedTuple):
+    """CUDA graphs hold the addresses of their caches, so the three are kept and reused together."""
+
+    target_cache: KVCache
+    head_cache: KVCache
+    graphs: Graphs | None
+
+    @property
+    def slots(self) -> int:
+        return self.target_cache.slots
 
 
 class Planner:
-    """Keeps what `auto` has measured and learnt from one call to the next."""
+    """Keeps what outlasts a batch: what `auto` has measured and learnt, and CUDA graphs.
 
-    def __init__(self, target: Target, head: TunedHead | None) -> None:
-        self.target, self.head = target, head
-        self._costs: dict[int, Costs] = {}
-        self._paces: dict[tuple[int, bool], Pace] = {}
+    `head_for(window)` gives the head with that attention window, or None if there is no head.
+    """
+
+    def __init__(self, target: Target, head_for: Callable[[int | None], DraftHead | None]) -> None:
+        self.target = target
+        self._head_for = head_for
+        self._costs: dict[tuple, RoundCosts] = {}
+        self._stats: dict[tuple, DraftStats] = {}
         self._calibration = Calibration()
-        self._record = Record()
+        self._idle: dict[DraftHead | None, _Storage] = {}
+        self._free_memory = cache(free_memory)  # once, so that this engine's own cache does not shrink its budget
+        self._warn = cache(log.warning)  # each message once
 
-    def shape(self, decode: DecodeConfig) -> Shape:
-        if decode.mode == "plain" or (decode.mode == "auto" and not (self.head or decode.lookup)):
-            return Shape()
+    def plan(self, decode: DecodeConfig) -> Plan:
+        head = None if decode.mode == "plain" else self._head_for(decode.window)
+        names = dict.fromkeys(["lookup", *decode.drafters] if decode.lookup else decode.drafters)
+        drafters = [DRAFTERS.get(name, "decode.drafters") for name in names]
+        shape = self._shape(decode, head, has_other_drafters=bool(drafters))
+        if not shape.depth:
+            head = None
+
+        scratch = shape.scratch + NODES_PER_DRAFTER * (len(drafters) + (head is not None))
+        specs = [*self.target.specs, *(head.specs if head else ())]
+        budget = CacheBudget.of(specs, scratch, lambda device: self._cache_bytes(decode, device))
+        in_graphs = self._can_use_graphs([head.drafter_type, *drafters] if head else drafters)
+        if in_graphs:
+            budget = replace(budget, slots=budget.slots - budget.slots_for(0))  # the pool's padding
+        slots = Ranks(self.target.settings.tensor_parallel > 1).least(budget.slots)  # ranks must admit alike
+        return Plan(shape, head, drafters, replace(budget, slots=slots), in_graphs)
+
+    def scheduler(
+        self,
+        decode: DecodeConfig,
+        max_lengths: Iterable[int] | None = None,
+        capture: Iterable[int] = (),
+        prefixes: PrefixCache | None = None,
+    ) -> Scheduler:
+        """`max_lengths` are those of all the sequences that it will get, if they are known."""
+        plan = self.plan(decode)
+        policy = self._policy(decode, plan)
+        if max_lengths is None:
+            max_lengths = [self.target.max_positions] * decode.batch_size
+        storage = self._storage(plan, plan.budget.pool_slots(max_lengths, decode.batch_size))
+        pool = CachePool(storage.target_cache, storage.head_cache, plan.budget, padded=plan.in_graphs)
+        context = DraftContext(self.target, decode, pool)
+        head_drafter = plan.head.drafter(context) if plan.head else None
+        others = [drafter(context) for drafter in plan.drafters]
+        runner = Runner(context, policy, head_drafter, others, storage.graphs, capture, prefixes)
+        if storage.graphs:  # capturing them again would take longer than most answers
+            weakref.finalize(runner, self._idle.__setitem__, plan.head, storage)
+        return Scheduler(runner)
+
+    def _shape(self, decode: DecodeConfig, head: DraftHead | None, has_other_drafters: bool) -> TreeShape:
+        if decode.mode == "plain":
+            return PLAIN
+        if head is None:
+            if decode.mode != "auto":
+                raise UserError(f"decode={decode.mode} needs a head: give a checkpoint")
+            return DynamicTree(0, 1, decode.nodes) if has_other_drafters else PLAIN
+
         depth = DEFAULT_DEPTH[decode.mode] if decode.depth is None else decode.depth
-        choices = self.head.arch.draft_vocab_size if self.head else 1
-        branches = min(decode.branches or DEFAULT_BRANCHES, choices)
-        if decode.mode == "auto":
-            return self._auto(decode, depth if self.head else 0, branches)
-        if not self.head:
-            raise ValueError(f"decode={decode.mode} needs a head: give a checkpoint")
+        depth = min(depth, head.max_depth or depth)
+        vocab_size = len(head.vocabulary)
+        if decode.mode in ("auto", "dynamic_tree"):
+            return DynamicTree(depth, min(decode.branches or DEFAULT_BRANCHES, vocab_size), decode.nodes)
         if not depth:
-            return Shape()
-        if decode.mode == "dynamic_tree":
-            return DynamicTree(depth, branches, decode.nodes)
-        chain = [[0] * (level + 1) for level in range(depth)]
+            return PLAIN
+        chain = [[0] * length for length in range(1, depth + 1)]
         paths = chain if decode.mode == "chain" else decode.paths or EAGLE1_PATHS
         shape = StaticTree([path for path in paths if len(path) <= depth], self.target.device)
-        if shape.branches > choices:
-            raise ValueError(f"decode.paths asks for {shape.branches} children of a head that knows {choices} tokens")
+        if shape.branches > vocab_size:
+            raise UserError(f"decode.paths asks for {shape.branches} children of a head that knows {vocab_size} tokens")
         return shape
 
-    def _auto(self, decode: DecodeConfig, depth: int, branches: int) -> Shape:
-        if self.target.speed.graphs:
-            return Ladder(self._record, depth, branches, decode.nodes) if depth else Shape()
-        if decode.batch_size not in self._costs:
-            self._costs[decode.batch_size] = Costs(self.target, self.head, decode.batch_size)
-        pace = self._paces.setdefault((decode.batch_size, decode.temperature > 0), Pace())
-        return AutoTree(self._costs[decode.batch_size], self._calibration, pace, depth, branches, decode.nodes)
+    def _policy(self, decode: DecodeConfig, plan: Plan) -> SizePolicy:
+        if decode.mode != "auto" or not isinstance(plan.shape, DynamicTree):
+            return SizePolicy(plan.shape)
+        if plan.in_graphs and not plan.head:  # a graph verifies all that the other drafters propose
+            return SizePolicy(PLAIN)
+        timed = (decode.batch_size, plan.head is not None, plan.in_graphs)
+        if timed not in self._costs:
+            self._costs[timed] = measure_costs(self.target, plan.head, decode.batch_size, plan.budget, plan.in_graphs)
+        stats = self._stats.setdefault((decode.batch_size, decode.temperature > 0), DraftStats())
+        sizes = graph_sizes(plan.shape) if plan.in_graphs else None
+        return TreeSizeTuner(plan.shape, sizes, self._costs[timed], self._calibration, stats)
+
+    def _cache_bytes(self, decode: DecodeConfig, device: torch.device) -> int:
+        if decode.cache_gib is None:
+            return int(CACHE_SHARE * self._free_memory(device))
+        return int(decode.cache_gib * 2**30)
+
+    def _can_use_graphs(self, drafters: list[type[Drafter]]) -> bool:
+        if not self.target.backend.tuning.graphs:
+            return False
+        for drafter in drafters:
+            if not drafter.graph_safe:
+                self._warn("Decoding runs without CUDA graphs, which is slower: %s is not graph_safe", drafter.__name__)
+                return False
+        return True
+
+    def _storage(self, plan: Plan, slots: int) -> _Storage:
+        head_specs = plan.head.specs if plan.head else []
+        if not plan.in_graphs:
+            return _Storage(KVCache(self.target.specs, slots), KVCache(head_specs, slots), None)
+
+        padding = plan.budget.slots_for(0)
+        if plan.head in self._idle and slots <= self._idle[plan.head].slots - padding <= plan.budget.slots:
+            return self._idle.pop(plan.head)
+        self._idle.pop(plan.head, None)
+        # A power of two leaves room, so that the next call's longer prompt seldom means capturing everything again.
+        slots = min(1 << (slots - 1).bit_length(), max(plan.budget.slots, slots)) + padding
+        if slots + sum(idle.slots for idle in self._idle.values()) > plan.budget.slots + padding:
+            self._idle.clear()
+        return _Storage(KVCache(self.target.specs, slots), KVCache(head_specs, slots), Graphs(self.target.device))

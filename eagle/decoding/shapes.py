@@ -1,11 +1,11 @@
-"""Shapes of draft: which of the head's candidates are expanded, and which are verified."""
+"""Shapes of draft trees: which of a head's candidates are expanded, and which are verified."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Iterable
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from eagle.decoding.sequence import Row, Update
 from eagle.decoding.tree import Tree
 
 # EAGLE-1's tree. Each digit is a child's rank under its parent.
@@ -13,84 +13,94 @@ _EAGLE1 = "0 1 2 3 00 01 02 10 11 20 21 30 000 001 002 010 011 020 021 100 0000 
 EAGLE1_PATHS = [[int(rank) for rank in path] for path in _EAGLE1.split()]
 
 
-class Shape:
-    """At each level the drafter adds the `branches` best children of every frontier node, in frontier order.
+class TreeShape:
+    """At each level, `grow_tree` adds the `branches` best children of every frontier node, in frontier order.
 
-    This base class is plain decoding. A new way to draft overrides `expand` and `prune`.
+    This base class has no levels, which is plain decoding. Equal shapes share a CUDA graph.
     """
 
-    depth = 0
-    branches = 1
-    scratch = 1  # no pass of the head or the target has more nodes
-    resting = False  # the head is not expected to draft soon, so it need not read prompts yet
+    depth: int = 0
+    branches: int = 1
 
-    def signature(self) -> Hashable:
-        """Equal for rounds that do the same operations, and so can share a CUDA graph."""
-        return type(self).__name__, self.depth, self.branches, self.scratch
-
-    def begin(self, rows: Sequence[Row]) -> int:
-        """How many levels to draft at most in this round."""
-        return self.depth
+    @property
+    def scratch(self) -> int:
+        """No pass of the head or of the target has more nodes."""
+        return 1
 
     def weigh(self, level: int, probabilities: Tensor) -> Tensor:
         """The head's probabilities [B, frontier, branches] -> the chances that the target agrees."""
         return probabilities
 
     def expand(self, level: int, tree: Tree, scores: Tensor) -> Tensor | None:
-        """Which of the newest candidates, whose scores are [B, n], are the next frontier; None to stop."""
+        """The next frontier [B, F], as indices among the newest candidates, whose `scores` are [B, n]. None stops."""
         return None
 
     def prune(self, tree: Tree) -> Tree:
-        """The head's candidates -> its draft."""
+        """All of the head's candidates -> its draft."""
         return tree
 
-    def trim(self, tree: Tree) -> Tree:
-        """The draft, with any lookup branch -> what is verified."""
+    def choose_verified(self, tree: Tree) -> Tree:
+        """What all drafters have proposed -> what the target verifies."""
         return tree
 
-    def learn(self, updates: Sequence[Update]) -> None:
-        """Hear what the target wrote."""
+
+PLAIN = TreeShape()
 
 
-class StaticTree(Shape):
+class StaticTree(TreeShape):
     """The same paths of child ranks in every round. A chain is [[0], [0, 0], ...]."""
 
-    def __init__(self, paths: Sequence[Sequence[int]], device: torch.device) -> None:
-        nodes = sorted(map(tuple, paths))
-        self.depth, self.branches = max(map(len, nodes)), max(map(max, nodes)) + 1
-        self.scratch, self._nodes = len(nodes) + 1, tuple(nodes)
-        parents = {node[:-1] for node in nodes}
-        frontier: list[tuple[int, ...]] = [()]
-        kept, size = [0], 1
-        self._frontiers, self._kept = [], {}
-        for level in range(1, self.depth + 1):
-            place = {n: frontier.index(n[:-1]) * self.branches + n[-1] for n in nodes if len(n) == level}
-            kept += [size + index for index in place.values()]
-            size += len(frontier) * self.branches
-            frontier = [node for node in place if node in parents]
-            self._frontiers.append(torch.tensor([[place[node] for node in frontier]], device=device))
-            self._kept[level] = torch.tensor([kept], device=device)
+    def __init__(self, paths: Iterable[Iterable[int]], device: torch.device) -> None:
+        self.paths = tuple(sorted(tuple(path) for path in paths))
+        self.depth = max(len(path) for path in self.paths)
+        self.branches = max(max(path) for path in self.paths) + 1
+        self._frontiers: list[Tensor] = []  # by level
+        self._kept_by_height: dict[int, Tensor] = {}
 
-    def signature(self) -> Hashable:
-        return self._nodes
+        has_children = {path[:-1] for path in self.paths}
+        frontier: list[tuple[int, ...]] = [()]
+        kept = [0]
+        candidates = 1
+        for depth in range(1, self.depth + 1):
+            level = [path for path in self.paths if len(path) == depth]
+            index_in_level = {path: frontier.index(path[:-1]) * self.branches + path[-1] for path in level}
+            kept += [candidates + index for index in index_in_level.values()]
+            candidates += len(frontier) * self.branches
+            frontier = [path for path in level if path in has_children]
+            self._frontiers.append(torch.tensor([[index_in_level[path] for path in frontier]], device=device))
+            self._kept_by_height[depth] = torch.tensor([kept], device=device)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, StaticTree) and self.paths == other.paths
+
+    def __hash__(self) -> int:
+        return hash(self.paths)
+
+    @property
+    def scratch(self) -> int:
+        return len(self.paths) + 1
 
     def expand(self, level: int, tree: Tree, scores: Tensor) -> Tensor:
         return self._frontiers[level].expand(len(scores), -1)
 
     def prune(self, tree: Tree) -> Tree:
-        kept = self._kept[tree.height]
-        return tree if kept.shape[1] == tree.size else tree.select(kept.expand(len(tree.tokens), -1))
+        kept = self._kept_by_height[tree.height]
+        if kept.shape[1] == tree.size:
+            return tree
+        return tree.select(kept.expand(len(tree.tokens), -1))
 
 
-class DynamicTree(Shape):
-    """EAGLE-2: expand the likeliest paths, then re-rank all candidates and keep the best."""
+@dataclass(frozen=True)
+class DynamicTree(TreeShape):
+    """EAGLE-2's tree: it expands the likeliest paths, then ranks all candidates and keeps the best `nodes`."""
 
-    def __init__(self, depth: int, branches: int, nodes: int) -> None:
-        self.depth, self.branches, self.nodes = depth, branches, nodes
-        self.scratch = max(nodes, depth * branches)
+    depth: int = 0
+    branches: int = 1
+    nodes: int = 1
 
-    def signature(self) -> Hashable:
-        return self.depth, self.branches, self.nodes
+    @property
+    def scratch(self) -> int:
+        return max(self.nodes, self.depth * self.branches)
 
     def expand(self, level: int, tree: Tree, scores: Tensor) -> Tensor:
         return scores.topk(self.branches).indices

@@ -9,19 +9,20 @@ from typing import Any
 
 import torch
 
-from eagle.attention import KVCache
 from eagle.config import PromptsConfig
 from eagle.console import progress
 from eagle.data.answers import answer
-from eagle.decoding import Engine, Generation, acceptance_length
+from eagle.decoding import Generation, acceptance_length
 from eagle.decoding.prefixes import common_length
+from eagle.engine import Engine
+from eagle.errors import UserError
+from eagle.evaluation.benchmark import Benchmark, Turn
 from eagle.evaluation.cost_model import time_rounds
 from eagle.evaluation.metrics import acceptance_metrics, interval, ratio_interval
 from eagle.evaluation.prompts import Prompts
 from eagle.evaluation.provenance import commit, hardware
-from eagle.evaluation.race import Race, Turn
 from eagle.files import write_json, write_lines
-from eagle.heads.build import describe_head
+from eagle.methods import describe_head
 from eagle.outputs import EVALUATION, claim, keep_earlier
 from eagle.target import Target
 
@@ -56,33 +57,33 @@ def _measure(
 ) -> tuple[dict[str, Any], list[dict[str, Any]]]:
     """The metrics, and a line for each turn."""
     log.info("%s", prompts.reading)
-    conversations, race = prompts.conversations, Race(engine, plain, transformers)
-    race.warm_up()
+    conversations, benchmark = prompts.conversations, Benchmark(engine, plain, transformers)
+    benchmark.warm_up()
     total = sum(message["role"] == "assistant" for c in conversations for message in c.messages)
     with progress("Decoding") as report:
-        race.report = lambda: report(len(race.turns) / total, f"{len(race.turns)} of {total} answers")
-        answers = answer(conversations, engine.target.chat, race, seed)
+        benchmark.report = lambda: report(len(benchmark.turns) / total, f"{len(benchmark.turns)} of {total} answers")
+        answers = answer(conversations, engine.target.chat, benchmark, seed)
 
     lines, categories = list[dict[str, Any]](), dict[str, list[Turn]]()
     for conversation, generations in zip(conversations, answers, strict=True):
         for number, generation in enumerate(generations, 1):
-            turn = race.turns.get(id(generation))
+            turn = benchmark.turns.get(id(generation))
             if turn:
                 categories.setdefault(conversation.category or "all", []).append(turn)
             if turn or generation.error:  # otherwise a tool call, kept as given
                 line = {"origin": conversation.origin, "turn": number, "category": conversation.category}
                 lines.append(line | _line(generation, turn, engine.target))
-    turns = list(race.turns.values())
+    turns = list(benchmark.turns.values())
     failed = [*prompts.rejects.rows, *((line["origin"], line["error"]) for line in lines if line["error"])]
     if not turns:
-        raise ValueError(f"no prompt could be decoded: {': '.join(failed[-1]) if failed else 'all are tool calls'}")
+        raise UserError(f"no prompt could be decoded: {': '.join(failed[-1]) if failed else 'all are tool calls'}")
 
     divergences = [line["divergence"] | {"origin": line["origin"]} for line in lines if line["divergence"]]
     same = all(turn.written["head"] == turn.written.get("transformers") for turn in turns)
     metrics = acceptance_metrics([turn.generation for turn in turns], engine.fixed_depth()) | _speeds(turns)
-    metrics |= _costs(engine, race, metrics)
+    metrics |= _costs(engine, benchmark, metrics)
     metrics |= {
-        "seconds": dict(race.phases),
+        "seconds": dict(benchmark.phases),
         "matches_plain": not divergences if plain else None,
         "divergences": len(divergences) if plain else None,
         "first_divergence": next(iter(divergences), None),
@@ -91,7 +92,7 @@ def _measure(
         "skipped": [f"{origin}: {reason}" for origin, reason in failed],
         **engine.target.describe(),
         "hardware": hardware(engine.target.device),
-        "head": engine.head and describe_head(engine.head.arch) | {"weights": engine.head_digest},
+        "head": _describe_head(engine),
         "decode": asdict(engine.settings),
         "prompts": asdict(prompts.settings),
         "template": {"text": engine.target.chat.tokenizer.chat_template, "args": engine.target.chat.template_args},
@@ -101,6 +102,15 @@ def _measure(
         **(notes or {}),
     }
     return metrics, lines
+
+
+def _describe_head(engine: Engine) -> dict[str, Any] | None:
+    if engine.head is None or engine.prepared_head is None:
+        return None
+    return describe_head(engine.head) | {
+        "weights": engine.head_digest,
+        "tuning": engine.prepared_head.backend.describe(),
+    }
 
 
 def _line(generation: Generation, turn: Turn | None, target: Target) -> dict[str, Any]:
@@ -132,24 +142,32 @@ def _speeds(turns: Sequence[Turn]) -> dict[str, Any]:
     }
 
 
-def _costs(engine: Engine, race: Race, metrics: dict[str, Any]) -> dict[str, Any]:
+def _costs(engine: Engine, benchmark: Benchmark, metrics: dict[str, Any]) -> dict[str, Any]:
     """What a round took; and, for a draft of one shape, the cost model's view from a timing of its own."""
-    turns, timing, predicted, bounds = list(race.turns.values()), None, None, None
+    turns, timing, predicted, bounds = list(benchmark.turns.values()), None, None, None
     contexts = [round_.context for turn in turns for round_ in turn.generation.rounds]
     if metrics["speedup"] and engine.settings.batch_size == 1:  # in a batch, an answer has no time of its own
         rates = [{name: s / len(turn.written[name]) for name, s in turn.seconds.items()} for turn in turns]
         sizes = [len(turn.generation.token_ids) for turn in turns]
         bounds = ratio_interval([(n * rate["plain"], n * rate["head"]) for n, rate in zip(sizes, rates, strict=True)])
     room = engine.target.max_positions - 2 * (engine.fixed_depth() + 2)
-    if metrics["speedup"] and contexts and engine.fixed_depth() and room > 0 and not engine.settings.lookup:
+    if (
+        metrics["speedup"]
+        and contexts
+        and engine.fixed_depth()
+        and room > 0
+        and not (engine.settings.lookup or engine.settings.drafters)
+    ):
         # Rounds at the end of a run have fewer rows than the batch could hold.
-        rows = max(1, round(len(contexts) / race.steps))
+        rows = max(1, round(len(contexts) / benchmark.steps))
         timing = time_rounds(engine, min(sum(contexts) // len(contexts), room), rows)
-        prefill = race.phases["prefill"] / sum(turn.seconds["plain"] for turn in turns)
+        prefill = benchmark.phases["prefill"] / sum(turn.seconds["plain"] for turn in turns)
         predicted = timing.speedup(metrics["acceptance_length"], min(prefill, 1))
     return {
         "speedup_interval": bounds,
-        "draft_ms": 1000 * race.phases["draft"] / race.steps if race.steps and "graph" not in race.phases else None,
+        "draft_ms": 1000 * benchmark.phases["draft"] / benchmark.steps
+        if benchmark.steps and "graph" not in benchmark.phases
+        else None,
         "timing": timing and asdict(timing),
         "predicted_speedup": predicted,
     }
@@ -168,7 +186,7 @@ def _divergence(turn: Turn, target: Target) -> dict[str, Any] | None:
     if ours == theirs:
         return None
     at = common_length(ours, theirs)
-    final = target.prefill(KVCache(target.specs), 0, turn.generation.prompt_ids + ours[:at])[0]
-    logits = target.logits(final[None, -1:])[0, 0]
+    final, _ = target.read(turn.generation.prompt_ids + ours[:at])
+    logits = target.logits(final[None])[0]
     margin = abs(logits[ours[at]] - logits[theirs[at]]).item()
     return {"position": at, "token": ours[at], "plain_token": theirs[at], "logit_margin": margin}

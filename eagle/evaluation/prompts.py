@@ -6,6 +6,7 @@ from pathlib import Path
 from eagle.config import PromptsConfig
 from eagle.data.conversations import Conversation, Rejects, describe_columns, read_conversations
 from eagle.data.store import HELDOUT, is_store
+from eagle.errors import UserError
 
 BUILT_IN = Path(__file__).with_name("prompts.jsonl")  # model-written, and used for nothing else
 
@@ -31,7 +32,7 @@ class Prompts:
         conversations = list(read_conversations(source, rejects))
         if not conversations:
             reason = ": " + ": ".join(rejects.rows[0]) if rejects.rows else ""
-            raise ValueError(f"prompts.path={settings.path} has no usable prompt{reason}")
+            raise UserError(f"prompts.path={settings.path} has no usable prompt{reason}")
 
         reading = f"Reading {settings.path or 'the built-in prompts'}: {describe_columns(source)}"
         if rejects.rows:

@@ -7,10 +7,10 @@ from rich import box
 from rich.table import Table
 
 from eagle.console import literal_console
-from eagle.decoding import Engine
+from eagle.engine import Engine
 from eagle.evaluation.cost_model import Timing
 from eagle.evaluation.provenance import hardware
-from eagle.heads.build import describe_head
+from eagle.methods import describe_head
 
 
 def show(metrics: dict[str, Any]) -> None:
@@ -41,7 +41,7 @@ def show_timing(timing: Timing, engine: Engine) -> None:
     table, depth = Table(box=box.SIMPLE, show_header=False), engine.fixed_depth()
     if engine.head:
         table.add_row(
-            "Head", "{kind}, width {hidden_size}, {parameters:,} parameters".format(**describe_head(engine.head.arch))
+            "Head", "{kind}, width {hidden_size}, {parameters:,} parameters".format(**describe_head(engine.head))
         )
     table.add_row("Draft", f"{engine.settings.mode} of depth {depth}, batch {engine.settings.batch_size}")
     table.add_row("Plain step", f"{timing.plain_step_ms:.2f} ms, with {timing.context} tokens in each row")
@@ -57,7 +57,7 @@ def show_timing(timing: Timing, engine: Engine) -> None:
 def _summary(m: dict[str, Any]) -> Iterator[tuple[str, str]]:
     decode, seconds = m["decode"], m["seconds"]
     yield "Acceptance length", _length(m)
-    if decode["lookup"]:
+    if decode["lookup"] or decode["drafters"]:
         yield "  of which", f"1 + {m['head_tokens_per_round']:.2f} head + {m['lookup_tokens_per_round']:.2f} lookup"
     yield "Accepted at depth 1, 2, ...", "  ".join(f"{share:.0%}" for share in m["acceptance_per_depth"][:8])
     yield "Tokens/s with the head", f"{m['tokens_per_second']:.1f}"

@@ -17,14 +17,14 @@ from pydantic import ValidationError
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from eagle.decoding import Update
-from eagle.decoding.sampling import derive_seed
-from eagle.decoding.sequence import SOURCE_NAMES, Row
+from eagle.decoding import Sequence, Update
+from eagle.decoding.noise import derive_seed
+from eagle.decoding.tree import SOURCE_NAMES
 from eagle.serving import protocol
 from eagle.serving.errors import Guard, as_api_error, error_response, shutting_down
 from eagle.serving.hosts import HostPolicy
 from eagle.serving.protocol import ApiError, Reply
-from eagle.serving.worker import Job, Worker
+from eagle.serving.worker import PendingRequest, Worker
 
 MOST_BYTES = 4 * 2**20  # of a request's body
 PAGE = Path(__file__).with_name("page.html")
@@ -86,21 +86,21 @@ class Api:
     async def rounds(self, request: Request) -> Response:
         """For the page: each round with its draft tree, and the time so far."""
         body = await _read(request, protocol.PageRequest)
-        job = await self._start(request, body, body.plain)
+        pending = await self._start(request, body, body.plain)
 
         async def events() -> AsyncIterator[Any]:
-            async for updates in job.updates():
-                yield {"seconds": job.seconds, "rounds": [self._round(update) for update in updates]}
+            async for updates in pending.updates():
+                yield {"seconds": pending.seconds, "rounds": [self._round(update) for update in updates]}
 
         return _event_stream(events())
 
     async def _answer(self, request: Request, body: protocol.Request, reply: Reply) -> Response:
-        job = await self._start(request, body)
-        generations = [row.generation for row in job.rows]
+        pending = await self._start(request, body)
+        generations = [sequence.generation for sequence in pending.sequences]
 
         async def events() -> AsyncIterator[Any]:
             begun = set[int]()
-            async for updates in job.updates():
+            async for updates in pending.updates():
                 for index in dict.fromkeys(update.index for update in updates):
                     text = "".join(update.text for update in updates if update.index == index)
                     if text or index not in begun:
@@ -113,17 +113,17 @@ class Api:
 
         if body.stream:
             return _event_stream(events())
-        async for _ in job.updates():
+        async for _ in pending.updates():
             pass
         return JSONResponse(reply.whole(generations, protocol.usage(generations, body.n)))
 
-    async def _start(self, request: Request, body: protocol.Request, plain: bool = False) -> Job:
+    async def _start(self, request: Request, body: protocol.Request, plain: bool = False) -> PendingRequest:
         self.describe(body.model or self.model)
         if (answers := len(body.given()) * body.n) > self.worker.capacity:
             raise ApiError(400, f"it asks for {answers} answers, and this server holds {self.worker.capacity}", "n")
-        job = Job(await run_in_threadpool(self._rows, body), body.stream, plain)
+        pending = PendingRequest(await run_in_threadpool(self._sequences, body), body.stream, plain)
         try:
-            self.worker.submit(job)
+            self.worker.submit(pending)
         except ApiError:
             self.worker.metrics.requests.labels("refused").inc()
             raise
@@ -131,31 +131,35 @@ class Api:
         async def watch() -> None:
             while (await request.receive())["type"] != "http.disconnect":  # which also follows a finished reply
                 pass
-            job.cancelled = True
+            pending.cancelled = True
 
         self._watchers.add(task := asyncio.create_task(watch()))
         task.add_done_callback(self._watchers.discard)
-        return job
+        return pending
 
-    def _rows(self, body: protocol.Request) -> list[Row]:
-        seed, rows = secrets.randbits(63) if body.seed is None else body.seed, list[Row]()
+    def _sequences(self, body: protocol.Request) -> list[Sequence]:
+        seed, sequences = secrets.randbits(63) if body.seed is None else body.seed, list[Sequence]()
         try:
             decode = replace(self.engine.settings, **body.settings())
             for prompt in body.given():
                 tokens = body.encode(prompt, self.engine)
-                for index in range(len(rows), len(rows) + body.n):
-                    rows.append(Row(index, tokens, decode, derive_seed(seed, index), self.engine.target))
+                for index in range(len(sequences), len(sequences) + body.n):
+                    sequence = Sequence(index, tokens, decode, derive_seed(seed, index), self.engine.target)
+                    self.worker.cache_budget.check(sequence)
+                    sequences.append(sequence)
         except ValueError as error:
             code = "context_length_exceeded" if "target's context" in str(error) else None
             raise ApiError(400, str(error), "messages" if hasattr(body, "messages") else "prompt", code) from error
         except RecursionError as error:  # JSON text inside a message escapes the body's own limit on depth
             raise ApiError(400, "a message is nested too deeply", "messages") from error
-        return rows
+        return sequences
 
     def _round(self, update: Update) -> dict[str, Any]:
         found: dict[str, Any] = {"pieces": update.pieces, "sources": update.sources, "nodes": []}
         if (tree := update.tree) and tree.size > 1:
-            fields = (field[update.slot].tolist() for field in (tree.tokens, tree.parents, tree.depths, tree.sources))
+            fields = (
+                field[update.tree_index].tolist() for field in (tree.tokens, tree.parents, tree.depths, tree.sources)
+            )
             won, decode = {0}, self.engine.target.chat.tokenizer.decode
             for node, (token, parent, depth, source) in enumerate(zip(*fields, strict=True)):
                 if source in SOURCE_NAMES:  # not padding, which comes last

@@ -11,8 +11,10 @@ from rich.text import Text
 
 from eagle.console import console as status_console
 from eagle.console import literal_console
-from eagle.decoding import Engine, Generation
-from eagle.decoding.prefixes import Prefixes
+from eagle.decoding import Generation
+from eagle.decoding.prefixes import PrefixCache
+from eagle.engine import Engine
+from eagle.errors import UserError
 from eagle.target.chat import Message
 
 log = logging.getLogger(__name__)
@@ -22,13 +24,13 @@ CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # a terminal would obey
 DRAW_SECONDS = 0.05
 
 
-class Conversation:
+class ChatSession:
     def __init__(self, engine: Engine, system: str | None = None, seed: int = 0) -> None:
         self.engine, self.seed = engine, seed
         self.console = literal_console()
         self._system: list[Message] = [{"role": "system", "content": system}] if system else []
         self._turns: list[Message] = []
-        self._prefixes = Prefixes(0)  # keeps the latest alone
+        self._prefixes = PrefixCache(0)  # keeps the latest alone
 
     def loop(self) -> None:
         with suppress(ImportError):
@@ -51,7 +53,7 @@ class Conversation:
     def say(self, text: str) -> None:
         """Stream the answer. What there is of it stays in the history, even if it is interrupted."""
         if not text.strip():
-            raise ValueError("the prompt is empty")
+            raise UserError("the prompt is empty")
         asked = {"role": "user", "content": text}
         updates = self.engine.stream(self._fit(asked), seed=self.seed, prefixes=self._prefixes)
         self.seed += 1

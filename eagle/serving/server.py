@@ -7,7 +7,7 @@ from pathlib import Path
 
 import uvicorn
 
-from eagle.decoding import Engine
+from eagle.engine import Engine
 from eagle.serving.app import Api
 from eagle.serving.hosts import HostPolicy
 from eagle.serving.metrics import Metrics

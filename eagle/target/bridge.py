@@ -2,6 +2,7 @@
 
 import logging
 from contextvars import ContextVar
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface, DynamicCache, PreTrainedModel
 
 from eagle.attention import Attend, LayerSpec
+from eagle.errors import UserError
 from eagle.target.masks import MaskReader
 
 log = logging.getLogger(__name__)
@@ -40,10 +42,10 @@ class _Probe:
     def note(self, key: Tensor, value: Tensor, mask: Any, options: dict[str, Any]) -> None:
         """key and value are [1, kv_heads, 1, d]."""
         if key.shape != value.shape:
-            raise ValueError("its keys and values differ in width")
+            raise UserError("its keys and values differ in width")
         for name in sorted(options.keys() - APPLIED_KEYWORDS - INERT_KEYWORDS):
             if _is_set(options[name]):
-                raise ValueError(f"its attention takes `{name}`, which tree attention would ignore")
+                raise UserError(f"its attention takes `{name}`, which tree attention would ignore")
         _, kv_heads, _, head_dim = key.shape
         spec = LayerSpec(
             kv_heads=kv_heads,
@@ -79,7 +81,7 @@ def _probe_attention(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any
 ) -> tuple[Tensor, None]:
     if "attend" not in options:
-        raise ValueError("its layers do not pass forward keywords on to their attention")
+        raise UserError("its layers do not pass forward keywords on to their attention")
     _probe.get().note(key, value, attention_mask, options)
     return torch.zeros_like(query).transpose(1, 2).contiguous(), None
 
@@ -93,8 +95,11 @@ AttentionInterface.register(PROBE_IMPLEMENTATION, _probe_attention)
 AttentionMaskInterface.register(PROBE_IMPLEMENTATION, _probe_mask)
 
 
-def connect(model: PreTrainedModel, context: int) -> list[LayerSpec]:
-    """Switch the model to our attention and return what each of its layers asks of it."""
+def connect(model: PreTrainedModel, context: int) -> tuple[list[LayerSpec], nn.ModuleList]:
+    """Switch the model to our attention. Returns what each of its layers asks of attention, and those layers.
+
+    Its decoder then takes an `Attention` as the keyword `attend`.
+    """
     config = model.config.get_text_config()
     probe = _Probe(context)
     tokens = torch.zeros(1, 1, dtype=torch.long, device=input_device(model))
@@ -105,13 +110,22 @@ def connect(model: PreTrainedModel, context: int) -> list[LayerSpec]:
     finally:
         _probe.reset(previous)
     if len(probe.specs) != config.num_hidden_layers:
-        raise ValueError(
+        raise UserError(
             f"{len(probe.specs)} of its {config.num_hidden_layers} layers use transformers' attention interface; "
             "recurrent, convolutional and custom attention layers cannot verify a tree"
         )
     model.set_attn_implementation(IMPLEMENTATION)
     _warn_of_a_shorter_cache(model, probe.specs, context)
-    return probe.specs
+    lists = (module for module in model.get_decoder().modules() if isinstance(module, nn.ModuleList))
+    layers = next(module for module in lists if len(module) == config.num_hidden_layers)
+    for index, layer in enumerate(layers):
+        layer.register_forward_pre_hook(partial(_select_attend, index), with_kwargs=True)
+    return probe.specs, layers
+
+
+def _select_attend(index: int, _: nn.Module, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
+    """Hands a layer its own `Attend`. Hooks run outside a compiled layer, so one graph can serve every layer."""
+    return args, kwargs | {"attend": kwargs["attend"][index]}
 
 
 def _warn_of_a_shorter_cache(model: PreTrainedModel, specs: list[LayerSpec], context: int) -> None:

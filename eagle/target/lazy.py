@@ -28,6 +28,11 @@ class LazyTarget:
     def config(self) -> PreTrainedConfig:
         return self.loaded.config if self.loaded else read_config(self.settings)
 
+    @property
+    def final_tap(self) -> int:
+        """The tap of its final state, which is also its number of layers."""
+        return self.config.get_text_config().num_hidden_layers
+
     @cached_property
     def identity(self) -> Identity:
         return self.loaded.identity if self.loaded else read_identity(self.settings, self.config)

@@ -22,7 +22,8 @@ from transformers.utils import cached_file
 from transformers.utils.hub import get_checkpoint_shard_files
 
 from eagle.config import DEFAULT_TARGET, TargetConfig
-from eagle.ranks import Ranks
+from eagle.errors import UserError
+from eagle.ranks import join_ranks
 from eagle.target.chat import Chat
 from eagle.target.identity import Identity
 from eagle.target.model import Target
@@ -46,14 +47,14 @@ def read_config(settings: TargetConfig) -> PreTrainedConfig:
     """The target's config alone, which is enough to check a job before any weights are read."""
     name = canonical_name(settings)
     if name.startswith((".", "/", "~")) and not Path(name).is_dir():
-        raise ValueError(f"target.name={name} is not a model folder: it does not exist")
+        raise UserError(f"target.name={name} is not a model folder: it does not exist")
     try:
         config = AutoConfig.from_pretrained(name, trust_remote_code=settings.trust_remote_code)
     except (OSError, ValueError) as error:
         cause = str(error).strip().splitlines()[0]
-        raise ValueError(f"target.name={name} is not a model folder or hub id that loads: {cause}") from error
+        raise UserError(f"target.name={name} is not a model folder or hub id that loads: {cause}") from error
     if config.is_encoder_decoder:
-        raise ValueError(f"{name} is an encoder-decoder model; a target must be decoder-only")
+        raise UserError(f"{name} is an encoder-decoder model; a target must be decoder-only")
     return config
 
 
@@ -62,7 +63,7 @@ def load_model(settings: TargetConfig, config: PreTrainedConfig) -> PreTrainedMo
     distributed = _tensor_parallel(settings.tensor_parallel, config.get_text_config())
     device = _device(settings.device)
     if getattr(config, "quantization_config", None):
-        raise ValueError(f"{settings.name} is quantised, which is not supported; use its 16-bit original")
+        raise UserError(f"{settings.name} is quantised, which is not supported; use its 16-bit original")
     placement: dict[str, Any] = {"device_map": device}
     if settings.device_map:
         memory = {int(key) if str(key).isdigit() else key: most for key, most in settings.max_memory.items()} or None
@@ -105,14 +106,14 @@ def _saved_tensors(name: str, config: PreTrainedConfig) -> Iterator[tuple[str, T
         try:
             yield from load_state_dict(file, disable_mmap=False).items()
         except SafetensorError as error:
-            raise ValueError(f"{file} is damaged: {error}") from error
+            raise UserError(f"{file} is damaged: {error}") from error
 
 
 def _weight_files(name: str, config: PreTrainedConfig) -> list[str]:
     for file in filter(None, (getattr(config, "transformers_weights", None), *WEIGHT_FILES)):
         if path := cached_file(name, file, _raise_exceptions_for_missing_entries=False):
             return get_checkpoint_shard_files(name, path)[0] if file.endswith(".json") else [path]
-    raise ValueError(f"target.name={name} has no weights: none of {', '.join(WEIGHT_FILES)} is there")
+    raise UserError(f"target.name={name} has no weights: none of {', '.join(WEIGHT_FILES)} is there")
 
 
 def _tokenizer(settings: TargetConfig) -> PreTrainedTokenizerBase:
@@ -126,9 +127,9 @@ def _tensor_parallel(size: int, config: PreTrainedConfig) -> Any:
 
     for key in ("num_attention_heads", "num_key_value_heads"):
         if (heads := getattr(config, key, None) or size) % size:
-            raise ValueError(f"target.tensor_parallel={size} does not divide the target's {key}, which is {heads}")
-    if (count := Ranks().count) != size:
-        raise ValueError(f"target.tensor_parallel={size} needs as many ranks, not {count}: launch with torchrun")
+            raise UserError(f"target.tensor_parallel={size} does not divide the target's {key}, which is {heads}")
+    if (count := join_ranks().count) != size:
+        raise UserError(f"target.tensor_parallel={size} needs as many ranks, not {count}: launch with torchrun")
     return DistributedConfig(tp_size=size)
 
 
@@ -140,4 +141,4 @@ def _device(name: str) -> torch.device:
         return torch.device("cpu")
     if kind == "cuda" and (index or "0") in map(str, range(torch.cuda.device_count())):
         return torch.device("cuda", int(index or torch.cuda.current_device()))
-    raise ValueError(f"target.device={name} is not on this machine ({torch.cuda.device_count()} CUDA devices)")
+    raise UserError(f"target.device={name} is not on this machine ({torch.cuda.device_count()} CUDA devices)")

@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 from transformers.masking_utils import sdpa_mask
 
+from eagle.errors import UserError
+
 
 class MaskReader:
     """Stands in for transformers' mask builder during a pass over one token.
@@ -39,7 +41,7 @@ class MaskReader:
             for index, window in enumerate(self._windows):
                 if mask.item() == _marker(index):
                     return window
-        raise ValueError("its attention takes a mask or bias of the model's own, which tree attention would ignore")
+        raise UserError("its attention takes a mask or bias of the model's own, which tree attention would ignore")
 
     def _read_window(self, mask_function: Callable, use_vmap: bool, device: torch.device) -> int | None:
         keys = torch.arange(self._context, device=device)
@@ -64,7 +66,7 @@ class MaskReader:
         for position in (0, min(window, last), last // 2, last):
             expected = (keys <= position) & (keys > position - window)
             if not torch.equal(visible_from(position), expected):
-                raise ValueError("its attention mask is neither causal nor a causal sliding window")
+                raise UserError("its attention mask is neither causal nor a causal sliding window")
         return window if window < self._context else None
 
 

@@ -4,6 +4,8 @@ import json
 from contextlib import suppress
 from typing import Any
 
+from eagle.errors import UserError
+
 Message = dict[str, Any]
 Tools = list[dict[str, Any]] | None
 
@@ -30,7 +32,7 @@ TOO_DEEP = f"it has lists or objects nested more than {MAX_DEPTH} deep"
 
 
 def check_depth(value: Any) -> None:
-    """Raise ValueError if lists and objects are nested more than `MAX_DEPTH` deep."""
+    """Raise UserError if lists and objects are nested more than `MAX_DEPTH` deep."""
     level = [value]
     for _ in range(MAX_DEPTH + 1):
         containers = [item for item in level if isinstance(item, (dict, list, tuple))]
@@ -39,7 +41,7 @@ def check_depth(value: Any) -> None:
         level = []
         for container in containers:
             level.extend(container.values() if isinstance(container, dict) else container)
-    raise ValueError(TOO_DEEP)
+    raise UserError(TOO_DEEP)
 
 
 def text_of(content: Any) -> str:
@@ -55,7 +57,7 @@ def _join_parts(content: Any) -> str:
         return "\n".join(_join_parts(part) for part in content)
     if isinstance(content, dict):
         if not isinstance(content.get("text"), str):
-            raise ValueError(f"content of type {content.get('type', 'object')!r} is not text")
+            raise UserError(f"content of type {content.get('type', 'object')!r} is not text")
         return content["text"]
     return str(content)
 
@@ -67,7 +69,7 @@ def read_message(raw: dict[str, Any], keep_blank: bool = False) -> Message:
     given_role = normal_key(raw.get("role", raw.get("from")))
     role = next((role for role, names in ROLES.items() if given_role in names), None)
     if role is None:
-        raise ValueError(f"unknown role {given_role!r}")
+        raise UserError(f"unknown role {given_role!r}")
 
     content = raw.get("content", raw.get("value"))
     calls = from_json(raw.get("tool_calls", raw.get("function_call")))
@@ -94,7 +96,7 @@ def _tool_call(call: Any) -> dict[str, Any]:
     check_depth(call)
     function = call.get("function", call) if isinstance(call, dict) else None
     if not isinstance(function, dict) or "name" not in function:
-        raise ValueError("a tool call has no function name")
+        raise UserError("a tool call has no function name")
     arguments = _arguments(function.get("arguments"))
     found = {"type": "function", "function": {"name": function["name"], "arguments": arguments}}
     if call.get("id"):
@@ -107,7 +109,7 @@ def _arguments(given: Any) -> Any:
     try:
         arguments = json.loads(given) if _looks_like_json(given) else given
     except RecursionError:
-        raise ValueError(TOO_DEEP) from None
+        raise UserError(TOO_DEEP) from None
     except ValueError:
         return given  # models do write arguments that are not valid JSON
     check_depth(arguments)

@@ -1,9 +1,8 @@
 """The target: a stock transformers model that takes its attention from the caller."""
 
-import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from functools import partial
 from typing import Any
 
@@ -12,23 +11,22 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from transformers.core_model_loading import revert_weight_conversion
 
-from eagle.attention import Attend, CachedAttention, KVCache, causal, choose_kernel, describe_kernel, upload
-from eagle.config import TargetConfig
-from eagle.target import bridge, packing
+from eagle.attention import Attention, AttentionMetadata, CacheSpans, KVCache, Span, upload
+from eagle.backends import Pass, Prepared, Tuning, choose_kernel, choose_tuning, prepare
+from eagle.backends.flash import PAGE_SLOTS
+from eagle.config import DecodeConfig, TargetConfig
+from eagle.errors import UserError
+from eagle.target import bridge
 from eagle.target.chat import Chat
-from eagle.target.check import Reference
-from eagle.target.compiling import OpaqueAttention, compile_modules
+from eagle.target.check import Reference, probe_tokens
 from eagle.target.identity import Identity, rotary_settings, same_fingerprint
-from eagle.target.speed import Speed
-
-log = logging.getLogger(__name__)
 
 
 class Target:
     """Wraps `model` and takes it over: from here on it runs only through this class.
 
-    A tap b is the residual stream entering layer b, counted from 0. The tap `final`, which equals the
-    number of layers, is the last state after the final norm. Both match transformers' `hidden_states[b]`.
+    A tap b is the residual stream entering layer b, counted from 0. The tap `final_tap`, which equals the number of
+    layers, is the last state after the final norm. Both match transformers' `hidden_states[b]`.
     """
 
     def __init__(
@@ -40,87 +38,118 @@ class Target:
         identity: Identity | None = None,
     ) -> None:
         """`identity` is that of the model's files. Without it, the weights in memory count, as they would be saved."""
-        self.identity = identity or Identity.of(
-            revert_weight_conversion(model, model.state_dict()).items(), tokenizer, model.config
-        )
+        if identity is None:
+            as_saved = revert_weight_conversion(model, model.state_dict())
+            identity = Identity.of(as_saved.items(), tokenizer, model.config)
+        self.identity = identity
         self.settings = settings or TargetConfig()
         self.name = name or model.name_or_path or type(model).__name__
         self.model = model.eval().requires_grad_(False)
         self.config = model.config.get_text_config()
-        self.device, self.dtype = bridge.input_device(model), model.dtype
+        self.device = bridge.input_device(model)
+        self.dtype = model.dtype
         self.stored_dtype: object = self.dtype  # that of its files, where it was loaded from some
-        self.kernel = choose_kernel(self.settings.kernel, self.device, self.dtype)
-        self.final: int = self.config.num_hidden_layers
+        self.final_tap: int = self.config.num_hidden_layers
         self.max_positions = context_limit(self.config)
         self.end_tokens = end_tokens(model, tokenizer)
         self.chat = Chat(tokenizer, self.end_tokens, self.settings.template_args)
         self.embedding: nn.Module = model.get_input_embeddings()
         self.output: nn.Module = model.get_output_embeddings()
-        self.decoding_output = self.output  # the packed twin, once tuned; gradients need `output`
-        self.tuning: list[str] | None = None
-        self.speed, self._passes = Speed(), dict[tuple[int, ...], Callable[..., Sequence[Tensor]]]()
+        # `prepare` may replace the layer in this holder, and leaves `output` as it is for training.
+        self.decoding_output = nn.Sequential(self.output)
+        self._kernel = choose_kernel(self.settings.kernel, self.device, self.dtype)
+        self._wanted_tuning: Tuning | None = None
         try:
-            self._decoder = model.get_decoder()
-            self._reference = Reference(self)
-            with torch.inference_mode():
-                self.specs = bridge.connect(model, self.max_positions)
-            self.layers = next(
-                module
-                for module in self._decoder.modules()
-                if isinstance(module, nn.ModuleList) and len(module) == self.final
-            )
-            self._reference.check(self)
+            self._connect()
         except ValueError as error:
-            raise ValueError(f"{self.name} ({type(model).__name__}) cannot be a target: {error}") from error
-        self.vocab_size, self.fingerprint = self._reference.vocab_size, self._reference.fingerprint
+            raise UserError(f"{self.name} ({type(model).__name__}) cannot be a target: {error}") from error
+
+    def _connect(self) -> None:
+        """Route the model's attention to ours, and check that its logits stay the same."""
+        reference = Reference(self)
+        self.vocab_size = reference.vocab_size
+        self.fingerprint = reference.fingerprint
+        self._decoder = self.model.get_decoder()
+        with torch.inference_mode():
+            self.specs, self.layers = bridge.connect(self.model, self.max_positions)
+        logits_pass = Pass(lambda _, final: [self.decoding_output(final)], self._example_states, recordable=False)
+        tunable = nn.ModuleList([self.layers, self.decoding_output])
+        self.backend = Prepared(self.name, tunable, {(): self._pass(()), "logits": logits_pass}, self.specs)
+        reference.check(self)
+
+    def prepare(self) -> Tuning:
+        """Apply the speed passes that suit this machine, once. They replace layers of the model with equal ones.
+
+        Returns the passes that were tried, which its head should get too.
+        """
+        if self._wanted_tuning is None:
+            run = partial(self.backend.run_examples, (), 2)
+            self._wanted_tuning = choose_tuning(self.settings, self._kernel, self.model, self.device, run)
+            prepare(self.backend, self._wanted_tuning, list(self.layers))
+        return self._wanted_tuning
 
     @torch.inference_mode()
-    def forward(self, tokens: Tensor, attention: CachedAttention, taps: Sequence[int] = ()) -> tuple[Tensor, Tensor]:
-        """tokens [B, S] -> the final state [B, S, H] and the features at `taps` [B, S, len(taps) * H]."""
-        # Rows lie end to end: only attention tells them apart, and a tuned pass has one free size.
+    def forward(
+        self, tokens: Tensor, cache: KVCache, metadata: AttentionMetadata, taps: Sequence[int] = ()
+    ) -> tuple[Tensor, Tensor]:
+        """tokens [...] -> the final state [..., H] and the features at `taps` [..., len(taps) * H]."""
+        taps = tuple(taps)
+        if taps not in self.backend.passes:
+            self.backend.add(taps, self._pass(taps))
         # Near the context limit a node can lie past it. Its result is never used.
-        positions = attention.positions.clamp(max=self.max_positions - 1)
-        final, features = self.recording(tuple(taps))(attention, tokens.reshape(1, -1), positions.view(1, -1))
+        positions = metadata.positions.clamp(max=self.max_positions - 1)
+        inputs = tokens.reshape(1, -1), positions.view(1, -1)
+        final, features = self.backend.run(taps, *inputs, cache=cache, metadata=metadata)
         return final.view(*tokens.shape, -1), features.view(*tokens.shape, features.shape[-1])
 
-    def recording(self, taps: tuple[int, ...]) -> Callable[..., Sequence[Tensor]]:
-        """The pass for these taps: recorded on first use, where that is the tuned path."""
-        if taps not in self._passes:
-            examples = [torch.zeros(1, 1, dtype=torch.long)] * 2
-            self._passes[taps] = self.speed.replayed(partial(self._run, taps), examples, self.specs)
-        return self._passes[taps]
+    @torch.inference_mode()
+    def read(self, tokens: Sequence[int], taps: Sequence[int] = ()) -> tuple[Tensor, Tensor]:
+        """Run one text through a cache of its own. Returns its last token's final state [H] and all its features."""
+        cache = KVCache(self.specs, len(tokens) + -len(tokens) % PAGE_SLOTS)
+        features = []
+        for start in range(0, len(tokens), DecodeConfig.prefill_chunk):
+            chunk = upload(tokens[start : start + DecodeConfig.prefill_chunk], self.device)
+            spans = CacheSpans.of([Span(0, start, cache.slots)], self.device)
+            final, chunk_features = self.forward(chunk, cache, AttentionMetadata.causal(spans, [len(chunk)]), taps)
+            features.append(chunk_features)
+        return final[-1], torch.cat(features)
 
-    def _run(self, taps: Sequence[int], attend: Attend, tokens: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
+    def _pass(self, taps: tuple[int, ...]) -> Pass:
+        return Pass(partial(self._run, taps), self._example_tokens)
+
+    def _example_tokens(self, count: int) -> list[Tensor]:
+        positions = torch.arange(count, device=self.device).clamp(max=self.max_positions - 1)
+        return [probe_tokens(count, self.config.vocab_size, self.device)[None], positions[None]]
+
+    def _example_states(self, count: int) -> list[Tensor]:
+        states = torch.randn(1, count, self.config.hidden_size, generator=torch.Generator().manual_seed(0))
+        return [states.to(self.device, self.dtype)]
+
+    def _run(self, taps: Sequence[int], attention: Attention, tokens: Tensor, positions: Tensor) -> list[Tensor]:
         states: dict[int, Tensor] = {}
 
-        def read(tap: int, _: nn.Module, args: tuple, kwargs: dict[str, Any]) -> None:
+        def note_input(tap: int, _: nn.Module, args: tuple, kwargs: dict[str, Any]) -> None:
             states[tap] = args[0] if args else kwargs["hidden_states"]
 
         with ExitStack() as hooks:
-            for tap in set(taps) - {self.final}:
-                hooks.enter_context(self.layers[tap].register_forward_pre_hook(partial(read, tap), with_kwargs=True))
-            states[self.final] = self._decoder(
-                tokens, position_ids=positions, use_cache=False, attend=OpaqueAttention(attend)
-            )[0]
+            for tap in set(taps) - {self.final_tap}:
+                hook = self.layers[tap].register_forward_pre_hook(partial(note_input, tap), with_kwargs=True)
+                hooks.enter_context(hook)
+            outputs = self._decoder(tokens, position_ids=positions, use_cache=False, attend=attention)
         # Over several devices, everything comes back to the first, where the head and the trees are.
-        final = states[self.final].to(self.device)
-        return final, torch.cat([states[tap].to(self.device) for tap in taps], -1) if taps else final[..., :0]
-
-    def prefill(
-        self, cache: KVCache, row: int, tokens: Sequence[int], taps: Sequence[int] = ()
-    ) -> tuple[Tensor, Tensor]:
-        """Append tokens to a cache row. Returns the final state [S, H] and the features [S, len(taps) * H]."""
-        attention = CachedAttention(cache, self.kernel, causal(1, len(tokens), self.device), cache.slots(row, 1))
-        final, features = self.forward(upload([tokens], self.device), attention, taps)
-        cache.advance(row, [len(tokens)])
-        return final[0], features[0]
+        final = states[self.final_tap] = outputs[0].to(self.device)
+        if not taps:
+            return [final, final[..., :0]]
+        return [final, torch.cat([states[tap].to(self.device) for tap in taps], -1)]
 
     def logits(self, final: Tensor) -> Tensor:
+        """The final state [..., H] -> [..., V] in fp32."""
         return self.finish_logits(self.decoding_output(final).to(self.device))
 
     def finish_logits(self, logits: Tensor) -> Tensor:
         """The output layer's result in fp32, with the scale or cap that some models apply after it."""
-        logits, settings = logits.float(), vars(self.config)
+        logits = logits.float()
+        settings = vars(self.config)
         if scale := settings.get("logit_scale"):
             logits = logits * scale
         if divisor := settings.get("logits_scaling"):
@@ -138,35 +167,12 @@ class Target:
     def output_weights(self) -> tuple[Tensor, Tensor]:
         """The output layer's weight [V, H] and bias [V], on the target's first device."""
         identity = torch.eye(self.config.hidden_size, dtype=self.dtype, device=self.device)
-        bias, weight = self.output(torch.zeros_like(identity[:1])).to(self.device), self.output.weight
+        bias = self.output(torch.zeros_like(identity[:1])).to(self.device)
+        weight = self.output.weight
         if type(weight) is not nn.Parameter or weight.is_meta or len(weight) != bias.shape[1]:
             # A placeholder under offload, a shard under tensor parallelism: only a call gives the truth.
             weight = torch.cat([self.output(rows).to(self.device) - bias for rows in identity.split(512)]).T
         return weight.detach().to(self.device), bias[0]
-
-    def tune(self) -> None:
-        """Apply the speed passes that suit this machine, once, and check the result against the stock model."""
-        if self.tuning is not None:
-            return
-        self.tuning = []
-
-        def run(size: int = 2) -> None:
-            self.prefill(KVCache(self.specs), 0, [0] * size)
-
-        speed = Speed.choose(self, run)
-        if speed.packed:
-            self.tuning += packing.pack_linears(self.layers, run)
-            self.decoding_output = packing.fuse([self.output]) if self.device.type == "cpu" else self.output
-        self.speed, self._passes = speed, {}
-        try:
-            run()
-        except NotImplementedError as reason:
-            log.info("%s runs from Python, which is slower than a recorded pass: %s", self.name, reason)
-            self.speed = speed = replace(speed, recorded=False, compiled=bool(self.settings.compile))
-        if speed.compiled:
-            compile_modules(self.layers, run)
-        self.tuning += speed.describe()
-        self._reference.check(self)
 
     def record(self) -> dict[str, Any]:
         """What a store or a head notes of the target that it was made with."""
@@ -184,8 +190,8 @@ class Target:
             "target": self.name,
             "identity": asdict(self.identity),
             "dtype": str(self.dtype).removeprefix("torch."),
-            "kernel": describe_kernel(self.kernel, self.specs),
-            "tuning": self.tuning or [],
+            "kernel": self.backend.describe_kernel(),
+            "tuning": self.backend.describe(),
         }
 
 

@@ -9,6 +9,7 @@ from typing import Any
 from jinja2 import TemplateError
 from transformers import PreTrainedTokenizerBase
 
+from eagle.errors import UserError
 from eagle.target.markers import placeholder, unescape
 from eagle.target.messages import Message, Tools
 
@@ -167,7 +168,7 @@ class Template:
                 messages, tools=tools, add_generation_prompt=prompt, tokenize=False, **self.arguments
             )
         except TEMPLATE_ERRORS as error:
-            raise ValueError(f"the chat template refuses it: {unescape(str(error))}") from error
+            raise UserError(f"the chat template refuses it: {unescape(str(error))}") from error
 
     def _probe(self, messages: Sequence[Message], tools: Tools = None, prompt: bool = False) -> str:
         """What the template makes of these very messages; nothing if it refuses them."""

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 
+from eagle.errors import UserError
 from eagle.target.markers import placeholder
 from eagle.target.messages import Message, Tools
 from eagle.target.template import THINK_CLOSE, THINK_OPEN, Template
@@ -127,7 +128,7 @@ class Turn:
         header, found, _ = self._after_history({"role": "assistant", "content": _MARK}).partition(_MARK)
         text = self._after_history(answer)
         if not found or not text.startswith(header):
-            raise ValueError("the chat template shows this answer in a form that cannot follow its generation prompt")
+            raise UserError("the chat template shows this answer in a form that cannot follow its generation prompt")
         return text.removeprefix(header)
 
     def _after_history(self, answer: Message | None) -> str:
@@ -141,7 +142,7 @@ class Turn:
         return after if found else before
 
     def _check_calls(self, answer: Message) -> None:
-        """Raise ValueError if the template drops a call, and note it if it drops the text beside them."""
+        """Raise UserError if the template drops a call, and note it if it drops the text beside them."""
         if self.template.call_form is None:
             self.left_out.add(CALLS_AS_TEXT)
             return
@@ -155,7 +156,7 @@ class Turn:
             marked["content"] = f"{answer['content']}{_MARK}_"
         text = self.template.render([*self.history, marked], self.tools)
         if any(call["function"]["name"] not in text for call in calls):
-            raise ValueError("the chat template leaves out a tool call")
+            raise UserError("the chat template leaves out a tool call")
         if content and f"{_MARK}_" not in text:
             self.left_out.add(CONTENT_LEFT_OUT)
 

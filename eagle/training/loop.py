@@ -3,157 +3,170 @@
 import json
 import logging
 import time
-from dataclasses import asdict, dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
-from eagle.config import TrainConfig
 from eagle.console import progress as progress_bar
-from eagle.decoding.sampling import derive_seed
+from eagle.decoding.noise import derive_seed
+from eagle.errors import UserError
 from eagle.files import writing
-from eagle.heads import save_head
 from eagle.ranks import Ranks
 from eagle.training.batches import Loader, epochs
-from eagle.training.heldout import heldout_acceptance
+from eagle.training.best import BestHead
+from eagle.training.callbacks import TrainingStep
+from eagle.training.job import TrainingJob
 from eagle.training.objective import Objective
 from eagle.training.optimiser import Optimiser
+from eagle.training.schedule import learning_rate_factor, unroll_steps
 from eagle.training.signals import HeldSignals
 from eagle.training.state import Progress, RunFolder
 
 log = logging.getLogger(__name__)
 
 MOST_SKIPS = 20  # non-finite steps in a row
-
-
-def schedule(progress: Progress, train: TrainConfig) -> float:
-    """The learning rate's factor: a linear rise, then a linear fall to zero at the run's end."""
-    share = progress.share_done(train)
-    rise = max(share, Progress(step=progress.step + 1).share_done(train), 1e-3) / max(train.warmup, 1e-9)
-    return min(rise, max(0, 1 - share) / (1 - train.warmup), 1.0)
-
-
-def unroll_now(progress: Progress, train: TrainConfig, unroll: int) -> int:
-    """From `train.unroll_start` up, each length gets an equal share of the run."""
-    start = train.unroll_start or unroll
-    return min(unroll, start + int(progress.share_done(train) * (unroll - start + 1)))
+LOSS_MEMORY = 0.95  # of the running average
 
 
 @dataclass
 class Trainer:
+    job: TrainingJob
     objective: Objective
     optimiser: Optimiser
     loader: Loader
+    best: BestHead
     folder: RunFolder
-    train: TrainConfig
     progress: Progress
-    settings: dict[str, Any]
+    settings: dict[str, Any]  # as each checkpoint records them
     ranks: Ranks
-    start: dict[str, Any] | None  # what the saved head records of the head that the run started from
+    _skips_in_a_row: int = 0
 
     def run(self) -> None:
-        train, progress, ranks = self.train, self.progress, self.ranks
-        saved_head = self.folder.saved_head()
-        self._best_step: int = saved_head["recipe"]["steps"] if saved_head else -1
-        if self.start and not progress.step:
-            self._measure_start()
-        head, lengths = self.objective.head, self.loader.store.train.lengths
-        head.trained_length = max(head.trained_length or 0, int(lengths.max()))
-        if progress.finished:
+        """Train until a limit, a callback or a signal ends the run."""
+        train = self.job.train
+        progress = self.progress
+        self._begin()
+        batches = self._remaining_batches()
+        saved_at = progress.seconds
+        with progress_bar("Training", self.ranks.main) as report, HeldSignals(self.job.owns_process) as signals:
+            evaluations_done = self._evaluations_due()
+            while not progress.finished:
+                record = self._step(next(batches))
+                progress.finished = progress.at_limit(train)
+                if progress.finished or self._evaluations_due() > evaluations_done:
+                    evaluations_done = self._evaluations_due()
+                    record["heldout_acceptance_length"] = self.best.evaluate(progress)
+                stop_requested, signalled = self.ranks.any([self._call_back(record), bool(signals.pending)])
+                if stop_requested and "heldout_acceptance_length" not in record:
+                    record["heldout_acceptance_length"] = self.best.evaluate(progress)
+                self._log(record)
+                report(1 if progress.finished else progress.share_done(train), self._summary())
+
+                save_is_due = progress.seconds - saved_at >= train.save_minutes * 60
+                if progress.finished or stop_requested or signalled or save_is_due:
+                    self._save_checkpoint()
+                    saved_at = progress.seconds
+                if signalled and not progress.finished and self.ranks.any([signals.deliver()])[0]:
+                    raise KeyboardInterrupt(f"Stopped and saved at step {progress.step}; the same command continues.")
+                if stop_requested:
+                    break
+            signals.deliver()  # a launcher must hear of one that came during the last step, too
+        if self.best.saved_step == 0:
+            log.info("Training did not beat the head that it started from, so that one is kept")
+
+    def _step(self, batch_indices: list[list[int]]) -> dict[str, Any]:
+        """One optimiser step on these batches, of which each replica takes its share. Returns its line of the log."""
+        progress = self.progress
+        ranks = self.ranks
+        recipe = self.objective.recipe
+        split = self.loader.store.train
+        start = time.monotonic()
+
+        own = range(ranks.replica, len(batch_indices), ranks.replicas)
+        batches = [self.loader.load(split, batch_indices[number]) for number in own]
+        seeds = [derive_seed(self.job.seed, progress.step, number) for number in own]
+        (tokens_on_all_ranks,) = ranks.total([sum(len(batch.labelled) for batch in batches)])
+        self.objective.steps = unroll_steps(progress, self.job.train, recipe.unroll)
+        rate = recipe.learning_rate * learning_rate_factor(progress, self.job.train)
+        own_loss, moved = self.optimiser.step(batches, seeds, 1 / max(tokens_on_all_ranks, 1), rate)
+        loss, seconds = ranks.total([own_loss, (time.monotonic() - start) / ranks.count])
+
+        progress.step += 1
+        progress.tokens += int(tokens_on_all_ranks) * ranks.replicas // ranks.count
+        progress.epochs += sum(len(indices) for indices in batch_indices) / len(split)
+        progress.seconds += seconds
+        self._note_loss(loss if moved else None)
+        return self._record(loss if moved else None, rate)
+
+    def _begin(self) -> None:
+        if self.job.start and not self.progress.step:
+            # The starting head is saved as step 0's, and stays unless training beats it.
+            record = self._record(loss=None, rate=0.0)
+            record["heldout_acceptance_length"] = self.best.evaluate(self.progress)
+            if self.progress.acceptance is None:
+                log.warning(
+                    "Nothing is held out, so the trained head cannot be compared with the one that it starts from"
+                )
+            self._log(record)
+        head = self.objective.head
+        head.trained_length = max(head.trained_length or 0, int(self.loader.store.train.lengths.max()))
+        if self.progress.finished:
             log.warning(
                 "%s was missing, and is rebuilt from the last step, which may not be the best", self.folder.head
             )
-            self._evaluate()
+            self.best.evaluate(self.progress)
 
-        per_step = train.accumulation * ranks.replicas
-        stream = islice(epochs(lengths, train.batch_tokens, self.settings["seed"]), progress.step * per_step, None)
-        saved, skips = progress.seconds, 0
-        evaluated = int(progress.share_done(train) * train.evaluations)
-        with progress_bar("Training", ranks.main) as report, HeldSignals() as signals:
-            while not progress.finished:
-                record, signalled = self._step(list(islice(stream, per_step)), signals.pending)
-                skips = skips + 1 if record["loss"] is None else 0
-                if skips >= MOST_SKIPS:
-                    raise ValueError(f"{skips} steps in a row were not finite; try a lower train.learning_rate")
-                share = progress.share_done(train)
-                progress.finished = progress.at_limit(train)
-                if progress.finished or int(share * train.evaluations) > evaluated:
-                    evaluated = int(share * train.evaluations)
-                    record["heldout_acceptance_length"] = self._evaluate()
-                self._log(record)
-                report(1 if progress.finished else share, self._summary())
-                if progress.finished or signalled or progress.seconds - saved >= train.save_minutes * 60:
-                    self.folder.save(self.optimiser.accelerator, progress, self.settings, self.objective.recipe, ranks)
-                    saved = progress.seconds
-                if signalled and not progress.finished and ranks.total([signals.deliver()])[0]:
-                    raise KeyboardInterrupt(f"Stopped and saved at step {progress.step}; the same command continues.")
-            signals.deliver()  # a launcher must hear of one that came during the last step, too
-        if self._best_step == 0:
-            log.info("Training did not beat the head that it started from, so that one is kept")
+    def _remaining_batches(self) -> Iterator[list[list[int]]]:
+        """For each step that is still to come, the sample indices of its batches on all replicas."""
+        train = self.job.train
+        per_step = train.accumulation * self.ranks.replicas
+        stream = epochs(self.loader.store.train.lengths, train.batch_tokens, self.job.seed)
+        stream = islice(stream, self.progress.step * per_step, None)
+        while True:
+            yield list(islice(stream, per_step))
 
-    def _measure_start(self) -> None:
-        """The starting head is saved as step 0's, and stays unless training beats it."""
-        acceptance = self._evaluate()
-        if acceptance is None:
-            log.warning("Nothing is held out, so the trained head cannot be compared with the one that it starts from")
-        record = {"step": 0, "loss": None, "learning_rate": 0.0, "tokens": 0, "epochs": 0.0, "seconds": 0.0}
-        self._log(record | {"heldout_acceptance_length": acceptance})
+    def _evaluations_due(self) -> int:
+        return int(self.progress.share_done(self.job.train) * self.job.train.evaluations)
 
-    def _step(self, indices: list[list[int]], requests: list[int]) -> tuple[dict[str, Any], bool]:
-        """One step on these batches, of which each replica takes its share. Also says whether a signal came."""
-        progress, ranks, split, start = self.progress, self.ranks, self.loader.store.train, time.monotonic()
-        mine = range(ranks.replica, len(indices), ranks.replicas)
-        batches = [self.loader.load(split, indices[number]) for number in mine]
-        seeds = [derive_seed(self.settings["seed"], progress.step, number) for number in mine]
-        (tokens,) = ranks.total([sum(len(batch.labelled) for batch in batches)])
-        self.objective.steps = unroll_now(progress, self.train, self.objective.recipe.unroll)
-        rate = self.objective.recipe.learning_rate * schedule(progress, self.train)
-        loss, moved = self.optimiser.step(batches, seeds, 1 / max(tokens, 1), rate)
-        loss, stop, seconds = ranks.total([loss, len(requests), (time.monotonic() - start) / ranks.count])
+    def _note_loss(self, loss: float | None) -> None:
+        """None stands for a step that was dropped."""
+        progress = self.progress
+        if loss is not None:
+            self._skips_in_a_row = 0
+            progress.loss = loss if progress.loss is None else LOSS_MEMORY * progress.loss + (1 - LOSS_MEMORY) * loss
+            return
+        log.warning("Step %d had a non-finite gradient and was skipped", progress.step)
+        progress.skipped += 1
+        self._skips_in_a_row += 1
+        if self._skips_in_a_row >= MOST_SKIPS:
+            raise UserError(f"{MOST_SKIPS} steps in a row were not finite; try a lower train.learning_rate")
 
-        tokens = int(tokens) * ranks.replicas // ranks.count
-        progress.step += 1
-        progress.tokens += tokens
-        progress.epochs += sum(map(len, indices)) / len(split)
-        progress.seconds += seconds
-        progress.skipped += not moved
-        if moved:
-            progress.loss = loss if progress.loss is None else 0.95 * progress.loss + 0.05 * loss
-        else:
-            log.warning("Step %d had a non-finite gradient and was skipped", progress.step)
-        record = {"step": progress.step, "loss": loss if moved else None, "learning_rate": rate}
-        return record | {"tokens": progress.tokens, "epochs": progress.epochs, "seconds": progress.seconds}, stop > 0
+    def _record(self, loss: float | None, rate: float) -> dict[str, Any]:
+        progress = self.progress
+        counts = {"tokens": progress.tokens, "epochs": progress.epochs, "seconds": progress.seconds}
+        return {"step": progress.step, "loss": loss, "learning_rate": rate, **counts}
 
-    def _evaluate(self) -> float | None:
-        """Measure held-out acceptance, and keep the head if it is the best so far."""
-        progress, head, start = self.progress, self.objective.head, time.monotonic()
-        acceptance = heldout_acceptance(self.objective, self.loader, self.train.eval_depth, self.train.batch_tokens)
-        progress.acceptance = acceptance
-        if self._is_best(acceptance):
-            progress.best, self._best_step = acceptance, progress.step
-            if self.ranks.main:
-                notes = {
-                    "recipe": asdict(self.objective.recipe) | {"steps": progress.step, "tokens": progress.tokens},
-                    "heldout": {"acceptance_length": acceptance, "depth": self.train.eval_depth},
-                    "started_from": self.start,
-                }
-                save_head(head, self.objective.target, self.folder.head, **notes)
-        progress.seconds += self.ranks.total([(time.monotonic() - start) / self.ranks.count])[0]
-        return acceptance
+    def _call_back(self, record: dict[str, Any]) -> bool:
+        """Returns whether a callback has asked to stop."""
+        step = TrainingStep(record, self.objective.head, self.progress)
+        for callback in self.job.callbacks:
+            callback(step)
+        return step.stop_requested
 
-    def _is_best(self, acceptance: float | None) -> bool:
-        """A tie goes to the head that has trained longer, but the starting head has to be beaten."""
-        best = self.progress.best
-        if acceptance is None or best is None:
-            return True
-        return acceptance > best or (acceptance == best and 0 < self._best_step <= self.progress.step)
+    def _save_checkpoint(self) -> None:
+        self.folder.save(self.optimiser.accelerator, self.progress, self.settings, self.objective.recipe, self.ranks)
 
     def _log(self, record: dict[str, Any]) -> None:
         if self.ranks.main:
             with writing(self.folder.log), self.folder.log.open("a") as file:
-                file.write(json.dumps(record) + "\n")
-        values = {key: value for key, value in record.items() if value is not None}
-        self.optimiser.accelerator.log(values, step=values.pop("step"))
+                file.write(json.dumps(record, default=float) + "\n")  # a callback may add a tensor's value
+        values = {key: value for key, value in record.items() if value is not None and key != "step"}
+        self.optimiser.accelerator.log(values, step=record["step"])
 
     def _summary(self) -> str:
-        loss, acceptance = ("-" if x is None else f"{x:.3f}" for x in (self.progress.loss, self.progress.acceptance))
-        return f"step {self.progress.step}  loss {loss}  held-out acceptance {acceptance}"
+        def shown(value: float | None) -> str:
+            return "-" if value is None else f"{value:.3f}"
+
+        progress = self.progress
+        return f"step {progress.step}  loss {shown(progress.loss)}  held-out acceptance {shown(progress.acceptance)}"

@@ -8,8 +8,10 @@ import torch
 from accelerate import Accelerator, DistributedType, InitProcessGroupKwargs
 from torch import Tensor
 
+from eagle.backends.training import has_native_bfloat16
 from eagle.config import TrackerConfig, TrainConfig
-from eagle.training.batches import Packed
+from eagle.errors import UserError
+from eagle.methods import PackedBatch
 from eagle.training.muon import Muon
 from eagle.training.objective import Objective
 
@@ -38,43 +40,52 @@ def start_accelerator(device: torch.device, tracker: TrackerConfig, folder: os.P
 
 
 def compute_dtype(precision: str, device: torch.device) -> torch.dtype:
-    """bf16 where the hardware has it. Emulated on a CPU, it is a hundred times slower than fp32."""
+    """The dtype of matrix products: bf16 where the hardware or the launcher has it, unless `precision` names one."""
     if precision != "auto":
         return getattr(torch, precision)
-    if launcher_precision() == "bf16":
-        return torch.bfloat16
-    if device.type == "cuda":
-        native = torch.cuda.is_bf16_supported(including_emulation=False)
-    else:
-        native = torch.cpu._is_avx512_bf16_supported() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
-    return torch.bfloat16 if native else torch.float32
+    return torch.bfloat16 if launcher_precision() == "bf16" or has_native_bfloat16(device) else torch.float32
+
+
+def _optimisers(objective: Objective, train: TrainConfig) -> list[torch.optim.Optimizer]:
+    """AdamW, and then Muon if that trains the matrices."""
+    matrices: list[Tensor] = []
+    others: list[Tensor] = []
+    for name, parameter in objective.named_parameters():
+        if not parameter.requires_grad:
+            continue
+        # A table has an entry for each token, and the entries that no batch uses would only decay.
+        is_table = "embed_tokens" in name or "lm_head" in name
+        if parameter.dim() > 1 and not is_table:
+            matrices.append(parameter)
+        else:
+            others.append(parameter)
+
+    groups = [{"params": others, "weight_decay": 0.0}]
+    if train.optimiser == "adamw":
+        groups.append({"params": matrices, "weight_decay": train.weight_decay})
+    optimisers: list[torch.optim.Optimizer] = [torch.optim.AdamW(groups, betas=(0.9, 0.95), fused=True)]
+    if train.optimiser == "muon":
+        optimisers.append(Muon(matrices, train.weight_decay, objective.dtype))
+    return optimisers
 
 
 class Optimiser:
+    """The objective and its optimisers, as Accelerate has prepared them."""
+
     def __init__(self, accelerator: Accelerator, objective: Objective, train: TrainConfig) -> None:
-        self.accelerator, self.clip = accelerator, train.clip
+        self.accelerator = accelerator
+        self.clip = train.clip
         self._deepspeed = accelerator.distributed_type == DistributedType.DEEPSPEED
-        matrices, others = list[Tensor](), list[Tensor]()
-        for name, parameter in objective.named_parameters():
-            if parameter.requires_grad:
-                # A table has a row per token, and the rows that no batch uses would only decay.
-                table = "embed_tokens" in name or "lm_head" in name
-                (matrices if parameter.dim() > 1 and not table else others).append(parameter)
-        muon = train.optimiser == "muon"
-        groups = [{"params": others, "weight_decay": 0.0}, {"params": matrices, "weight_decay": train.weight_decay}]
-        optimisers: list[torch.optim.Optimizer] = [torch.optim.AdamW(groups[: 2 - muon], betas=(0.9, 0.95), fused=True)]
-        if muon:
-            optimisers.append(Muon(matrices, train.weight_decay, objective.dtype))
         if self._deepspeed:
             plugin = accelerator.state.deepspeed_plugin
             if plugin.zero_stage > 2:
-                raise ValueError("DeepSpeed ZeRO-3 is not supported; a head is small enough for ZeRO-2")
+                raise UserError("DeepSpeed ZeRO-3 is not supported; a head is small enough for ZeRO-2")
             plugin.deepspeed_config |= {
                 "train_micro_batch_size_per_gpu": 1,
                 "gradient_accumulation_steps": train.accumulation,
                 "gradient_clipping": train.clip,
             }
-        self.model, *self._optimisers = accelerator.prepare(objective, *optimisers)
+        self.model, *self._optimisers = accelerator.prepare(objective, *_optimisers(objective, train))
         if self._deepspeed:
             self.model.optimizer.check_grad_overflow = True  # off by default, except in fp16
 
@@ -86,18 +97,22 @@ class Optimiser:
         strictness = "load_module_strict" if self._deepspeed else "strict"
         self.accelerator.load_state(str(checkpoint), **{strictness: False})
 
-    def step(self, batches: Sequence[Packed], seeds: Sequence[int], scale: float, rate: float) -> tuple[float, bool]:
+    def step(
+        self, batches: Sequence[PackedBatch], seeds: Sequence[int], scale: float, rate: float
+    ) -> tuple[float, bool]:
         """Descend on the sum of all ranks' losses times `scale`.
 
         Returns this rank's share of that, and whether the weights moved: a non-finite step is dropped whole.
         """
-        accelerator, total = self.accelerator, torch.zeros((), device=batches[0].tokens.device)
+        accelerator = self.accelerator
+        total = torch.zeros((), device=batches[0].tokens.device)
         for optimiser, factor in zip(self._optimisers, (1, MUON_RATE), strict=False):
             for group in optimiser.param_groups:
                 group["lr"] = rate * factor
         for number, (batch, seed) in enumerate(zip(batches, seeds, strict=True), 1):
-            accelerator.sync_gradients = last = number == len(batches)
-            with nullcontext() if last or self._deepspeed else accelerator.no_sync(self.model):
+            is_last = number == len(batches)
+            accelerator.sync_gradients = is_last
+            with nullcontext() if is_last or self._deepspeed else accelerator.no_sync(self.model):
                 loss = self.model(batch, seed) * scale
                 total += loss.detach()
                 # Gradients are averaged over ranks, and by DeepSpeed over accumulated batches too.

@@ -9,16 +9,23 @@ NAMES = ("SIGINT", "SIGTERM", "SIGUSR1", "SIGUSR2")
 
 
 class HeldSignals:
-    """A context in which those signals are only noted. A second Ctrl-C stops at once."""
+    """A context in which those signals are only noted. A second Ctrl-C stops at once.
 
-    def __init__(self) -> None:
+    A signal for which the program has a handler of its own is left alone, unless `take_over` is set.
+    """
+
+    def __init__(self, take_over: bool) -> None:
+        self._take_over = take_over
         self.pending: list[int] = []
         self._previous: dict[int, Any] = {}
 
     def __enter__(self) -> "HeldSignals":
         if threading.current_thread() is threading.main_thread():
             numbers = [getattr(signal, name) for name in NAMES if hasattr(signal, name)]
-            self._previous = {number: signal.signal(number, self._note) for number in numbers}
+            for number in numbers:
+                is_default = signal.getsignal(number) in (signal.SIG_DFL, signal.default_int_handler)
+                if is_default or self._take_over:
+                    self._previous[number] = signal.signal(number, self._note)
         return self
 
     def __exit__(self, *_: object) -> None:

@@ -1,6 +1,7 @@
 """A run's folder: its settings, and checkpoints from which it continues exactly."""
 
 import shutil
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from itertools import count
 from pathlib import Path
@@ -11,11 +12,12 @@ from accelerate import Accelerator
 from eagle.config import TrainConfig
 from eagle.errors import Refusal
 from eagle.files import changed_settings, check_version, read_json, read_log, write_json, write_lines, writing
-from eagle.heads import Architecture
+from eagle.methods import Architecture
 from eagle.outputs import checkpoints
 from eagle.ranks import Ranks
 from eagle.target import LazyTarget
 from eagle.target.identity import same_weights
+from eagle.training.losses import Loss
 from eagle.training.recipe import DEFAULT_EPOCHS, Recipe, resolve_recipe
 
 VERSION = 2
@@ -49,7 +51,9 @@ class RunFolder:
 
     def __init__(self, out: str | Path) -> None:
         self.path = Path(out).expanduser()
-        self.head, self.store, self.log = self.path / "head", self.path / "store", self.path / "train_log.jsonl"
+        self.head = self.path / "head"
+        self.store = self.path / "store"
+        self.log = self.path / "train_log.jsonl"
         self._states = self.path / "state"
 
     def latest(self) -> Path | None:
@@ -67,17 +71,20 @@ class RunFolder:
 
         Other settings, another target or another starting head are refused, but a finished run may grow.
         """
-        latest, head = self.latest(), self.saved_head()
+        latest = self.latest()
+        head = self.saved_head()
         if latest:
             saved = self._read(latest)
-            progress, before = Progress(**saved["progress"]), saved["settings"]
+            progress = Progress(**saved["progress"])
+            before = saved["settings"]
         elif head:
             before = read_json(self.path / "run.json")
             progress = self._progress_from_log(before)
         else:
             return Progress()
 
-        old, new = (_limits(each) for each in (before, settings))
+        old = _limits(before)
+        new = _limits(settings)
         grown = all(old[key] is None or new[key] is None or new[key] >= old[key] for key in LIMITS)
         free = (*FREE, *LIMITS) if progress.finished and grown else FREE
         before["train"] = {key: value for key, value in before["train"].items() if key not in free}
@@ -94,16 +101,20 @@ class RunFolder:
         progress.best = head["heldout"]["acceptance_length"] if head else None
         return progress
 
-    def recipe(self, train: TrainConfig, arch: Architecture, warm: bool) -> Recipe:
+    def recipe(self, train: TrainConfig, arch: Architecture, warm: bool, losses: Mapping[str, Loss]) -> Recipe:
         """A run keeps the recipe that it began with, whatever a later release's defaults are."""
-        if not (latest := self.latest()):
-            return resolve_recipe(train, arch, warm)
-        if (saved := self._read(latest))["format_version"] > 1:
+        latest = self.latest()
+        if latest is None:
+            return resolve_recipe(train, arch, warm, losses)
+        saved = self._read(latest)
+        if saved["format_version"] > 1:
             return Recipe(**saved["recipe"])
-        # Version 1 did not record it. These were its defaults.
-        unroll = train.unroll or (3 if arch.kind == "eagle3" and not train.step_weights else None)
+        # Version 1 did not record it. Its default rate had no scale, and every unroll that is 2 today was 3.
         rate = train.learning_rate or min(3e-3, 1 / arch.hidden_size)
-        return resolve_recipe(replace(train, unroll=unroll, learning_rate=rate), arch)
+        recipe = resolve_recipe(replace(train, learning_rate=rate), arch)
+        if recipe.unroll == 2 and not (train.unroll or train.step_weights):
+            return resolve_recipe(replace(train, learning_rate=rate, unroll=3), arch)
+        return recipe
 
     def begin(self, settings: dict[str, Any], progress: Progress) -> None:
         write_json(self.path / "run.json", settings)

@@ -1,0 +1,66 @@
+"""Gives each sequence a run of cache slots. It knows nothing of tensors."""
+
+from bisect import insort
+from collections.abc import Callable
+from dataclasses import dataclass
+
+
+@dataclass(eq=False)
+class Extent:
+    """The consecutive slots that belong to one sequence. Compaction can change `start`."""
+
+    start: int
+    capacity: int
+
+    @property
+    def end(self) -> int:
+        return self.start + self.capacity
+
+
+class SlotAllocator:
+    """First-fit allocation among `slots` slots.
+
+    `move(extent, start)` must copy an extent's contents to a lower start. It is called when enough slots are free, but
+    no gap between two extents is large enough.
+    """
+
+    def __init__(self, slots: int, move: Callable[[Extent, int], None]) -> None:
+        self.slots = slots
+        self.extents: list[Extent] = []  # in order of start
+        self._move = move
+
+    @property
+    def free_slots(self) -> int:
+        return self.slots - sum(extent.capacity for extent in self.extents)
+
+    def allocate(self, capacity: int) -> Extent | None:
+        """Returns None if too few slots are free."""
+        if capacity > self.free_slots:
+            return None
+        start = self._first_gap(capacity)
+        if start is None:
+            start = self._compact()
+        extent = Extent(start, capacity)
+        insort(self.extents, extent, key=lambda each: each.start)
+        return extent
+
+    def free(self, extent: Extent) -> None:
+        self.extents.remove(extent)
+
+    def _first_gap(self, capacity: int) -> int | None:
+        start = 0
+        for extent in self.extents:
+            if extent.start - start >= capacity:
+                return start
+            start = extent.end
+        return start if self.slots - start >= capacity else None
+
+    def _compact(self) -> int:
+        """Close every gap, and return the first free slot."""
+        start = 0
+        for extent in self.extents:
+            if extent.start != start:
+                self._move(extent, start)
+                extent.start = start
+            start = extent.end
+        return start

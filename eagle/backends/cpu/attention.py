@@ -1,0 +1,261 @@
+"""Flash attention over a ragged cache, causal or under any mask. `AttentionMetadata` defines what it computes.
+
+The queries that share a key head lie along a vector's lanes. Each key is then read once for all of them, and the
+running softmax needs no sum across lanes.
+"""
+
+from typing import Any
+
+from eagle.backends.cpu import HEAD_DIMS
+from eagle.backends.cpu.simd import (
+    FLOAT,
+    LANES,
+    TILE_ROWS,
+    exp,
+    flags,
+    floats,
+    integers,
+    kernel,
+    larger,
+    load,
+    make_tile,
+    splat,
+    store,
+)
+from eagle.backends.cpu.steps import locate
+
+WIDEST = max(HEAD_DIMS)
+CHUNK = 48  # keys that are scored before the softmax moves on
+VECTOR = LANES * FLOAT
+HIDDEN = -1e30  # the score of a key that a query does not see
+KEYS, VALUES = 0, 1
+
+# A thread's scratch space, in bytes from its start.
+QUERIES = 0  # [d, LANES]
+SUMS = QUERIES + WIDEST * VECTOR  # [LANES, d]: the weighted values so far
+SCORES = SUMS + WIDEST * VECTOR  # [CHUNK, LANES]
+ZEROS = SCORES + CHUNK * VECTOR
+PER_LANE = ZEROS + VECTOR  # one vector, whose lanes are read one by one
+OLDEST = PER_LANE + VECTOR  # [LANES] integers: the first slot in each query's window
+SCRATCH = OLDEST + 2 * VECTOR
+
+_narrow_tile = make_tile(LANES)
+_wide_tile = make_tile(2 * LANES)
+
+
+@kernel
+def _query_count(job: Any, sequence: int) -> int:
+    bounds = integers(job.bounds)
+    return bounds[sequence + 1] - bounds[sequence]
+
+
+@kernel
+def _first_query_slot(job: Any, sequence: int) -> int:
+    """Counted from the sequence's start. The queries are the last tokens of the block that follows its prefix."""
+    length = integers(job.lengths)[sequence]
+    if job.mask:
+        return length + job.block_size - _query_count(job, sequence)
+    return length
+
+
+@kernel
+def _cached(job: Any, step: Any, part: int, sequence: int, kv_head: int) -> int:
+    """The address of a sequence's first key or value in one head."""
+    slot = kv_head * job.slots + integers(job.starts)[sequence]
+    return integers(job.caches)[2 * step.layer + part] + slot * step.size * FLOAT
+
+
+@kernel
+def write_kv(job: Any, step: Any, token: int) -> None:
+    """Copy one token's key and value into the cache."""
+    bounds = integers(job.bounds)
+    sequence = 0
+    while bounds[sequence + 1] <= token:
+        sequence += 1
+    slot = _first_query_slot(job, sequence) + token - bounds[sequence]
+    width = step.size * FLOAT
+    for part, new in enumerate((locate(job, step.a, token), locate(job, step.b, token))):
+        for kv_head in range(step.rows):
+            entry = _cached(job, step, part, sequence, kv_head) + slot * width
+            for at in range(0, width, VECTOR):
+                store(entry + at, LANES, load(new + kv_head * width + at, LANES))
+
+
+@kernel
+def _mask_of(job: Any, sequence: int, query: int) -> Any:
+    """[block size]: which slots of the block a query sees."""
+    return flags(job.mask + (integers(job.bounds)[sequence] + query) * job.block_size)
+
+
+@kernel
+def _depths_of(job: Any, sequence: int) -> Any:
+    return integers(job.depths + sequence * job.block_size * 8)
+
+
+@kernel
+def _visible_range(job: Any, step: Any, sequence: int, query: int) -> tuple[int, int]:
+    """A query sees no slot before the first of these, and none from the second on."""
+    length = integers(job.lengths)[sequence]
+    own_slot = _first_query_slot(job, sequence) + query
+    if not job.mask:
+        oldest = own_slot + 1 - step.window if step.window else 0
+        return max(oldest, 0), own_slot + 1
+
+    mask = _mask_of(job, sequence, query)
+    end = job.block_size
+    while end > 0 and not mask[end - 1]:
+        end -= 1
+    position = length + _depths_of(job, sequence)[own_slot - length]
+    oldest = position + 1 - step.window if step.window else 0
+    return min(max(oldest, 0), length), length + end
+
+
+@kernel
+def _hide(job: Any, step: Any, sequence: int, first: int, lanes: int, start: int, stop: int, scratch: int) -> None:
+    """Mask the scores of the slots from `start` to `stop`."""
+    length = integers(job.lengths)[sequence]
+    scores = floats(scratch + SCORES - start * VECTOR)
+    for lane in range(lanes):
+        for slot in range(start, min(stop, integers(scratch + OLDEST)[lane])):
+            scores[slot * LANES + lane] = HIDDEN
+        if stop <= length:
+            continue
+        query = (first + lane) // step.group
+        own_slot = _first_query_slot(job, sequence) + query
+        if not job.mask:
+            for slot in range(max(start, own_slot + 1), stop):
+                scores[slot * LANES + lane] = HIDDEN
+            continue
+        mask = _mask_of(job, sequence, query)
+        depths = _depths_of(job, sequence)
+        for slot in range(max(start, length), stop):
+            too_old = step.window and depths[own_slot - length] - depths[slot - length] >= step.window
+            if too_old or not mask[slot - length]:
+                scores[slot * LANES + lane] = HIDDEN
+
+
+@kernel
+def _lane_address(job: Any, step: Any, operand: Any, sequence: int, kv_head: int, index: int) -> int:
+    """The address of a query or its output. `index` counts a key head's queries by token, and then by query head."""
+    query, member = divmod(index, step.group)
+    token = integers(job.bounds)[sequence] + query
+    return locate(job, operand, token) + (kv_head * step.group + member) * step.size * FLOAT
+
+
+@kernel
+def _load_queries(
+    job: Any, step: Any, sequence: int, kv_head: int, first: int, lanes: int, scratch: int
+) -> tuple[int, int]:
+    """Fill the scratch space for these queries, and return the range of slots that any of them sees."""
+    for at in range(0, step.size * VECTOR, VECTOR):
+        store(scratch + QUERIES + at, LANES, splat(0.0))
+        store(scratch + SUMS + at, LANES, splat(0.0))
+    store(scratch + ZEROS, LANES, splat(0.0))
+    store(scratch + PER_LANE, LANES, splat(HIDDEN))
+    begin = job.slots
+    end = 0
+    for lane in range(lanes):
+        query = floats(_lane_address(job, step, step.a, sequence, kv_head, first + lane))
+        for at in range(step.size):
+            floats(scratch + QUERIES)[at * LANES + lane] = query[at] * step.scale
+        oldest, after_newest = _visible_range(job, step, sequence, (first + lane) // step.group)
+        integers(scratch + OLDEST)[lane] = oldest
+        begin = min(begin, oldest)
+        end = max(end, after_newest)
+        if step.c:
+            floats(scratch + PER_LANE)[lane] = floats(step.c)[kv_head * step.group + (first + lane) % step.group]
+    return begin, end
+
+
+@kernel
+def _score(step: Any, count: int, keys: int, values: int, scratch: int) -> None:
+    """scores [count, LANES] = keys [count, d] @ queries [d, LANES]. Later keys, and these values, are prefetched."""
+    width = step.size * FLOAT
+    scores = scratch + SCORES
+    for at in range(0, count, TILE_ROWS):
+        later_keys = (keys + (at + 3 * TILE_ROWS) * width, TILE_ROWS * FLOAT)
+        own_values = (values + at * width, TILE_ROWS * FLOAT)
+        _narrow_tile(
+            min(TILE_ROWS, count - at),
+            step.size,
+            (scores + at * VECTOR, VECTOR),
+            (scratch + ZEROS, 0),
+            (keys + at * width, width, FLOAT),
+            (scratch + QUERIES, VECTOR),
+            (later_keys, own_values),
+        )
+    if step.softcap:
+        for at in range(scores, scores + count * VECTOR, VECTOR):
+            tanh = splat(1.0) - splat(2.0) / (exp(load(at, LANES) * (2 / step.softcap)) + 1.0)
+            store(at, LANES, tanh * step.softcap)
+
+
+@kernel
+def _add_values(lanes: int, count: int, width: int, sums: int, weights: int, values: int) -> None:
+    """sums [lanes, d] += weights [count, lanes].T @ values [count, d]"""
+    tile_height = lanes if lanes <= TILE_ROWS else (lanes + 1) // 2
+    for lane in range(0, lanes, tile_height):
+        height = min(tile_height, lanes - lane)
+        left = (weights + lane * FLOAT, FLOAT, VECTOR)
+        for at in range(0, width, 2 * VECTOR):
+            out = (sums + lane * width + at, width)
+            if at + VECTOR < width:
+                _wide_tile(height, count, out, out, left, (values + at, width), ())
+            else:
+                _narrow_tile(height, count, out, out, left, (values + at, width), ())
+
+
+@kernel
+def _attend_lanes(job: Any, step: Any, sequence: int, kv_head: int, first: int, scratch: int) -> None:
+    """Attention for up to LANES queries of one sequence and key head, from the `first` on."""
+    width = step.size * FLOAT
+    sums = scratch + SUMS
+    scores = scratch + SCORES
+    per_lane = floats(scratch + PER_LANE)
+    lanes = min(LANES, _query_count(job, sequence) * step.group - first)
+    begin, end = _load_queries(job, step, sequence, kv_head, first, lanes, scratch)
+
+    # A sink is a key that has been seen already. Without one, this weight vanishes at the first real score.
+    largest = load(scratch + PER_LANE, LANES)
+    denominator = splat(1.0)
+    for start in range(begin, end, CHUNK):
+        count = min(CHUNK, end - start)
+        keys = _cached(job, step, KEYS, sequence, kv_head) + start * width
+        values = _cached(job, step, VALUES, sequence, kv_head) + start * width
+        _score(step, count, keys, values, scratch)
+        _hide(job, step, sequence, first, lanes, start, start + count, scratch)
+
+        # The running softmax: what is summed so far is rescaled to the new largest score.
+        score_addresses = range(scores, scores + count * VECTOR, VECTOR)
+        previous = largest
+        for at in score_addresses:
+            largest = larger(largest, load(at, LANES))
+        rescale = exp(previous - largest)
+        denominator = denominator * rescale
+        for at in score_addresses:
+            weight = exp(load(at, LANES) - largest)
+            store(at, LANES, weight)
+            denominator = denominator + weight
+        store(scratch + PER_LANE, LANES, rescale)
+        for lane in range(lanes):
+            for at in range(sums + lane * width, sums + (lane + 1) * width, VECTOR):
+                store(at, LANES, load(at, LANES) * per_lane[lane])
+        _add_values(lanes, count, width, sums, scores, values)
+
+    store(scratch + PER_LANE, LANES, splat(1.0) / denominator)
+    for lane in range(lanes):
+        output = _lane_address(job, step, step.out, sequence, kv_head, first + lane)
+        for at in range(0, width, VECTOR):
+            store(output + at, LANES, load(sums + lane * width + at, LANES) * per_lane[lane])
+
+
+@kernel
+def attend(job: Any, step: Any, thread: int, threads: int, scratch: int) -> None:
+    """This thread's share of a layer's attention. Threads take turns, so that all have a part in long sequences."""
+    turn = 0
+    for sequence in range(job.sequences):
+        for kv_head in range(step.rows):
+            for first in range(0, _query_count(job, sequence) * step.group, LANES):
+                if turn == thread:
+                    _attend_lanes(job, step, sequence, kv_head, first, scratch)
+                turn = (turn + 1) % threads

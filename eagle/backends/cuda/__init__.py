@@ -1,0 +1,1 @@
+"""The GPU's fast path: whole rounds as CUDA graphs."""

@@ -1,0 +1,28 @@
+"""The choice of each round's tree shape."""
+
+from eagle.decoding.sequence import Sequence, Update
+from eagle.decoding.shapes import TreeShape
+from eagle.decoding.tree import Tree
+
+
+class SizePolicy:
+    """This base class gives every round the `largest` shape. `TreeSizeTuner` chooses one for each round."""
+
+    def __init__(self, largest: TreeShape) -> None:
+        self.largest = largest
+
+    @property
+    def max_depth(self) -> int:
+        return self.largest.depth
+
+    @property
+    def paused(self) -> bool:
+        """Whether the head is not expected to draft soon, and so need not read prompts yet."""
+        return False
+
+    def plan(self, sequences: list[Sequence]) -> TreeShape:
+        """The shape of the next round."""
+        return self.largest
+
+    def learn(self, verified: Tree, updates: list[Update]) -> None:
+        """Hear what that round verified, and what the target wrote."""
