@@ -17,16 +17,22 @@ class Section:
     section: ClassVar[str]
 
     def _check(self, key: str, holds: bool, must: str) -> None:
+        """Unless `holds`, raise a UserError that says what the setting `must` be."""
         if not holds:
             raise UserError(f"{self.section}.{key}={getattr(self, key)} must be {must}")
 
-    def _one_of(self, key: str, *choices: str | None) -> None:
-        self._check(key, getattr(self, key) in choices, "one of " + ", ".join(filter(None, choices)))
+    def _one_of(self, key: str, *choices: str) -> None:
+        self._check(key, getattr(self, key) in choices, f"one of {', '.join(choices)}")
 
     def _at_least(self, low: float, *keys: str) -> None:
         for key in keys:
             value = getattr(self, key)
             self._check(key, value is None or low <= value < math.inf, f"at least {low}")
+
+    def _at_most(self, high: float, *keys: str) -> None:
+        for key in keys:
+            value = getattr(self, key)
+            self._check(key, value is None or value <= high, f"at most {high}")
 
     def _positive(self, *keys: str) -> None:
         for key in keys:
@@ -36,6 +42,8 @@ class Section:
 
 @dataclass
 class TargetConfig(Section):
+    """The model that the head drafts for, and how it is loaded and run."""
+
     section: ClassVar[str] = "target"
 
     name: str | None = None  # None: the checkpoint's or store's own, else DEFAULT_TARGET
@@ -60,15 +68,22 @@ class TargetConfig(Section):
 
     @classmethod
     def of(cls, target: "str | os.PathLike | TargetConfig | None") -> "TargetConfig":
-        return target if isinstance(target, TargetConfig) else cls(name=None if target is None else str(target))
+        """Return the settings for a target that is given as a name, a path, settings or None."""
+        if isinstance(target, TargetConfig):
+            return target
+        if target is None:
+            return cls()
+        return cls(name=str(target))
 
     def filled(self, name: str, template_args: dict[str, Any]) -> "TargetConfig":
-        """With what a head or a store remembers, wherever the user has said nothing."""
+        """Return a copy that takes what a head or a store remembers, wherever the user has set nothing."""
         return replace(self, name=self.name or name, template_args=template_args | self.template_args)
 
 
 @dataclass
 class HeadConfig(Section):
+    """The drafting method and the size of a new head."""
+
     section: ClassVar[str] = "head"
 
     kind: str = "eagle3"
@@ -107,11 +122,15 @@ class SourceConfig(Section):
 
 @dataclass
 class PromptsConfig(SourceConfig):
+    """The prompts that an evaluation decodes."""
+
     section: ClassVar[str] = "prompts"
 
 
 @dataclass
 class DataConfig(SourceConfig):
+    """The training data: its sources, how the target answers them, and how the result is stored."""
+
     section: ClassVar[str] = "data"
 
     mix: list[dict[str, Any]] = field(default_factory=list)  # sources, each with a path and a weight
@@ -142,6 +161,8 @@ class DataConfig(SourceConfig):
 
 @dataclass
 class TrainConfig(Section):
+    """A training run's limits, optimiser and losses."""
+
     section: ClassVar[str] = "train"
 
     # Whichever limit comes first ends the run. With none, it takes DEFAULT_EPOCHS.
@@ -175,8 +196,10 @@ class TrainConfig(Section):
         self._positive("minutes", "epochs", "learning_rate", "clip")
         self._at_least(0, "weight_decay", "noise", "save_minutes")
         self._check("warmup", 0 <= self.warmup < 1, "a share from 0 to 1")
-        if (weights := self.step_weights) is not None:
-            self._check("step_weights", all(0 <= w < math.inf for w in weights) and any(weights), "weights, not all 0")
+        weights = self.step_weights
+        if weights is not None:
+            are_weights = all(0 <= weight < math.inf for weight in weights)
+            self._check("step_weights", are_weights and any(weights), "weights, not all 0")
             self._check("step_weights", self.unroll in (None, len(weights)), "one weight for each step of train.unroll")
         self._one_of("optimiser", "adamw", "muon")
         self._one_of("precision", "auto", "float32", "bfloat16")
@@ -198,6 +221,8 @@ class TrackerConfig(Section):
 
 @dataclass
 class DecodeConfig(Section):
+    """How text is generated: the draft's shape, batching and sampling."""
+
     section: ClassVar[str] = "decode"
 
     mode: str = "auto"
@@ -225,23 +250,26 @@ class DecodeConfig(Section):
         self._at_least(0, "depth", "temperature", "top_k")
         self._at_least(1, "nodes", "branches", "window", "lookup_tokens")
         self._at_least(1, "batch_size", "prefill_chunk", "max_new_tokens")
-        for key, most in (("depth", 64), ("branches", 64), ("lookup_tokens", 64), ("nodes", MAX_NODES)):
-            self._check(key, (getattr(self, key) or 0) <= most, f"at most {most}")
+        self._at_most(64, "depth", "branches", "lookup_tokens")
+        self._at_most(MAX_NODES, "nodes")
         self._check("top_p", 0 < self.top_p <= 1, "above 0 and at most 1")
         self._check("min_p", 0 <= self.min_p <= 1, "from 0 to 1")
         self._positive("repetition_penalty", "cache_gib")
-        self.stop = [self.stop] if isinstance(self.stop, str) else list(self.stop or ())
+        if isinstance(self.stop, str):
+            self.stop = [self.stop]
+        self.stop = list(self.stop or ())
         self._check("stop", all(isinstance(text, str) and text for text in self.stop), "non-empty strings")
         if self.paths is not None:
             self._check("paths", self.mode == "static_tree", "left out unless decode=static_tree")
             _check_paths(self.paths)
 
     def plain(self) -> "DecodeConfig":
-        """The same text with no draft of any kind."""
+        """Return settings that generate the same text with no draft of any kind."""
         return replace(self, mode="plain", paths=None, lookup=False, drafters=[])
 
 
 def _check_paths(paths: list[Any]) -> None:
+    """Raise UserError unless `paths` is a tree: distinct lists of child ranks, each with its parent among them."""
     if not 0 < len(paths) < MAX_NODES:
         raise UserError(f"decode.paths must list from 1 to {MAX_NODES - 1} nodes, such as [[0],[1],[0,0]]")
     for path in paths:

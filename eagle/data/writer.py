@@ -1,4 +1,4 @@
-"""Conversations -> finished samples, with the target's answers and features."""
+"""Turns conversations into training samples, with the target's answers and features."""
 
 import math
 from collections.abc import Sequence
@@ -21,55 +21,76 @@ from eagle.engine import Engine
 from eagle.errors import UserError
 from eagle.target import Target
 
-ROW_TOKENS = 512  # `data.batch_size` rows of this length share the cache; longer rows go in smaller batches
-PROMPT_TOKENS = 96
-FIRST_TOKENS, FIRST_TEMPERATURE = 256, 4.0
+SEQUENCE_TOKENS = 512  # `data.batch_size` sequences of this length share the cache; longer ones go in smaller batches
+PROMPT_TOKENS = 96  # the most in a prompt that the target writes
+FIRST_TOKENS = 256  # such a prompt starts with one of this many likeliest tokens
+FIRST_TEMPERATURE = 4.0  # at which that token is drawn
 OPENING_TOKENS = 12  # of the text that a base model is asked to continue
 
 
 def compute_features(target: Target, tokens: Sequence[int], taps: Sequence[int], dtype: torch.dtype) -> Tensor:
-    """[tokens - 1, taps * H] from a pass over given text, rounded as a store would round them."""
+    """Run the target over `tokens`, and return its features [tokens - 1, taps * H], rounded as in a store."""
     _, features = target.read(tokens[:-1], taps)
     return features.to(dtype, copy=True)  # a copy is no inference tensor, and so can be trained on
 
 
 class Writer:
-    """With no taps it writes tokens alone. `omissions` counts what `write` drops from the rows that it keeps."""
+    """Makes samples with the target. With no taps they hold tokens alone.
+
+    `omissions` counts what `write` drops from the conversations that it keeps.
+    """
 
     def __init__(self, target: Target, data: DataConfig, taps: Sequence[int]) -> None:
-        self.engine, self.target, self.data, self.taps = Engine(target), target, data, taps
+        self.engine = Engine(target)
+        self.target = target
+        self.data = data
+        self.taps = taps
         self.dtype: torch.dtype = getattr(torch, data.dtype)
         self.max_length = min(data.max_length, target.max_positions)
         self.omissions = Omissions()
         self.forget()
 
     def forget(self) -> None:
-        """Reused cache rows differ from fresh ones in the last bits, so each shard starts without any."""
-        self._prefixes = PrefixCache(self.data.batch_size * ROW_TOKENS // 4)
+        """Empty the prefix cache. Reused entries differ from fresh ones in the last bits, so each shard starts so."""
+        self._prefixes = PrefixCache(self.data.batch_size * SEQUENCE_TOKENS // 4)
 
     def prompts(self, name: str, number: int, seed: int) -> list[Conversation]:
-        """Given its chat template up to the start of a user's turn, a chat model writes that turn (Magpie)."""
-        chat, start = self.target.chat, self.target.chat.user_turn_start()
-        firsts = self._first_tokens(start, number, derive_seed(seed, name))
+        """Have the target write `number` prompts, and return those that are distinct and fit.
+
+        Given its chat template up to the start of a user's turn, a chat model writes that turn (Magpie).
+        """
+        chat = self.target.chat
+        turn_start = chat.user_turn_start()
+        first_tokens = self._first_tokens(turn_start, number, derive_seed(seed, name))
+        openings = [[*turn_start, token] for token in first_tokens]
         seeds = [derive_seed(seed, name, index) for index in range(number)]
-        most = max(1, min(PROMPT_TOKENS if chat.templated else OPENING_TOKENS, self.max_length // 4) - 1)
-        rests = self._generate([[*start, first] for first in firsts], seeds, temperature=1.0, most=most)
-        texts = (chat.decode([first, *rest.token_ids]).strip() for first, rest in zip(firsts, rests, strict=True))
-        asked = ({"role": "user", "content": text} for text in filter(None, dict.fromkeys(texts)))
-        fitting = (message for message in asked if len(chat.prompt_ids([message])) < self.max_length)
-        return [
-            Conversation(f"{name} prompt {index}", [message, {"role": "assistant", "content": None}], written=True)
-            for index, message in enumerate(fitting, 1)
+        longest = min(PROMPT_TOKENS if chat.templated else OPENING_TOKENS, self.max_length // 4)
+        generations = self._generate(openings, seeds, temperature=1.0, max_new_tokens=max(1, longest - 1))
+        texts = [
+            chat.decode([token, *generation.token_ids]).strip()
+            for token, generation in zip(first_tokens, generations, strict=True)
         ]
 
+        conversations: list[Conversation] = []
+        for text in dict.fromkeys(texts):
+            message = {"role": "user", "content": text}
+            if text and len(chat.prompt_ids([message])) < self.max_length:
+                origin = f"{name} prompt {len(conversations) + 1}"
+                unanswered = {"role": "assistant", "content": None}
+                conversations.append(Conversation(origin, [message, unanswered], written=True))
+        return conversations
+
     def write(self, conversations: Sequence[Conversation], seed: int, heldout: bool, rejects: Rejects) -> list[Sample]:
-        """Held-out answers are always the target's greedy ones, which is what acceptance is measured on."""
+        """Return the samples of these conversations. One that is unusable is added to `rejects` instead.
+
+        Held-out answers are always the target's greedy ones, which is what acceptance is measured on.
+        """
         chat = self.target.chat
         rewrite = heldout or self.data.answers == "rewrite"
         if rewrite:
             openings = [self._opening(conversation) for conversation in conversations]
             temperature = 0.0 if heldout else self.data.temperature
-            generate = partial(self._generate, temperature=temperature, most=self.data.max_new_tokens)
+            generate = partial(self._generate, temperature=temperature, max_new_tokens=self.data.max_new_tokens)
             rewritten = target_answers(openings, chat, generate, seed, self.max_length)
         samples = []
         for index, conversation in enumerate(conversations):
@@ -82,11 +103,12 @@ class Writer:
             except ValueError as error:
                 rejects.add(conversation.origin, error)
                 continue
-            self._count_omissions(conversation, answers, shortened=rewrite and openings[index] is not conversation)
+            shortened = rewrite and openings[index] is not conversation
+            self._count_omissions(conversation, answers, shortened)
         return samples
 
     def most_tokens(self, conversation: Conversation) -> int:
-        """How many tokens it will add to a store, if every rewritten answer runs to its limit."""
+        """Return how many tokens the conversation adds to a store, if every rewritten answer runs to its limit."""
         chat = self.target.chat
         if self.data.answers == "keep":
             answers = given_answers(conversation, chat, self.max_length)
@@ -115,22 +137,28 @@ class Writer:
 
     @torch.inference_mode()
     def _first_tokens(self, start: list[int], number: int, seed: int) -> list[int]:
-        """Drawn from a flattened distribution: left alone, SmolLM2 opens nine prompts in ten with "Can" or "I"."""
+        """Draw the first token of `number` prompts, each of which follows `start`.
+
+        The distribution is flattened: left alone, SmolLM2 opens nine prompts in ten with "Can" or "I".
+        """
         final, _ = self.target.read(start)
         logits = self.target.logits(final[None])[0].cpu()
         likely = logits.topk(min(FIRST_TOKENS, len(logits)))
         noise = gumbel(torch.tensor(seed), torch.arange(number)[:, None], likely.indices)
-        return likely.indices[(likely.values / FIRST_TEMPERATURE + noise).argmax(-1)].tolist()
+        drawn = (likely.values / FIRST_TEMPERATURE + noise).argmax(-1)
+        return likely.indices[drawn].tolist()
 
     def _supervise_prompt(self, sample: Sample, prompt: str) -> None:
-        """The target wrote it too, and its features are already there."""
+        """Supervise a prompt that the target wrote, except for its first token, which was drawn differently."""
         chat = self.target.chat
         start = common_length(sample.tokens, chat.user_turn_start())
-        for index in range(start + 1, min(start + len(chat.encode_plain(prompt, start=False)), len(sample.mask))):
+        prompt_length = len(chat.encode_plain(prompt, start=False))
+        end = min(start + prompt_length, len(sample.mask))
+        for index in range(start + 1, end):
             sample.mask[index] = True
 
     def _opening(self, conversation: Conversation) -> Conversation:
-        """A long piece of plain text is cut, to leave the target room to go on from it."""
+        """Return the conversation with a long piece of plain text cut, to leave the target room to continue it."""
         if not conversation.plain:
             return conversation
         chat = self.target.chat
@@ -141,32 +169,41 @@ class Writer:
         opening = chat.decode(tokens[: self.max_length // 2])
         return replace(conversation, messages=[message | {"content": opening}, *rest])
 
-    def _generate(self, prompts: list[list[int]], seeds: list[int], temperature: float, most: int) -> list[Generation]:
+    def _generate(
+        self, prompts: list[list[int]], seeds: list[int], temperature: float, max_new_tokens: int
+    ) -> list[Generation]:
+        """Decode the prompts in batches of similar length. One that leaves no room gets an empty generation."""
         generations = [Generation(prompt) for prompt in prompts]
 
-        def rows_taken(index: int) -> int:
-            length = min(len(prompts[index]) + most, self.max_length)
-            return 2 ** math.ceil(math.log2(max(1, length / ROW_TOKENS)))
+        def batch_divisor(index: int) -> int:
+            """The power of two by which the batch must shrink for sequences as long as this one can become."""
+            length = min(len(prompts[index]) + max_new_tokens, self.max_length)
+            return 2 ** math.ceil(math.log2(max(1, length / SEQUENCE_TOKENS)))
 
         fitting = [index for index, prompt in enumerate(prompts) if len(prompt) < self.max_length]
-        for share, members in groupby(sorted(fitting, key=rows_taken), rows_taken):
-            group = list(members)
-            for update in self.engine.stream(
-                [prompts[index] for index in group],
-                seed=[seeds[index] for index in group],
+        fitting.sort(key=batch_divisor)
+        for divisor, group in groupby(fitting, batch_divisor):
+            indices = list(group)
+            shortest = min(len(prompts[index]) for index in indices)
+            updates = self.engine.stream(
+                [prompts[index] for index in indices],
+                seed=[seeds[index] for index in indices],
                 capture=self.taps,
                 prefixes=self._prefixes,
                 mode="plain",
                 temperature=temperature,
-                max_new_tokens=min(most, self.max_length - min(len(prompts[i]) for i in group)),
-                batch_size=max(1, self.data.batch_size // share),
-            ):
-                generation = generations[group[update.index]] = update.generation
+                max_new_tokens=min(max_new_tokens, self.max_length - shortest),
+                batch_size=max(1, self.data.batch_size // divisor),
+            )
+            for update in updates:
+                generation = update.generation
                 if generation.features is not None:
                     generation.features = generation.features.to(self.dtype)
+                generations[indices[update.index]] = generation
         return generations
 
     def _with_features(self, sample: Sample) -> Sample:
+        """Compute the sample's features, unless decoding has captured them, and check that they are finite."""
         if self.taps and sample.features is None:
             sample.features = compute_features(self.target, sample.tokens, self.taps, self.dtype).cpu()
         if sample.features is not None and not sample.features.isfinite().all():

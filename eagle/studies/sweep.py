@@ -1,4 +1,4 @@
-"""One point of a sweep.
+"""Trains and measures one point of a sweep.
 
 Stores, heads and points lie side by side in the sweep's folder, each named after what decides it. So points share
 whatever they have in common, in any order and under any launcher, and a rerun finds what is finished.
@@ -45,19 +45,20 @@ def run_point(
     """Train a head, unless `job` names a checkpoint, and measure it. `settings` are all of the point's."""
     target = LazyTarget(job.target)
     arch = job.check(target.config)
-    given = job.start.config if job.start else _for_name(job.settings(1))
-    point = _folder(
-        out, "point", _for_name(settings), given, [conversation.messages for conversation in prompts.conversations]
-    )
+    head_identity = job.start.config if job.start else _naming_settings(job.settings(processes=1))
+    messages = [conversation.messages for conversation in prompts.conversations]
+    point = _folder(out, "point", _naming_settings(settings), head_identity, messages)
     with claim(point, EVALUATION, FAILURE, wait=True):
         if (point / "metrics.json").exists():
             _check_finished(point, job, target)
             log.info("Skipping %s, which is finished", point)
             return
         try:
-            head = job.start.folder if job.start else _trained_head(out, job, arch, target)
+            head_folder = job.start.folder if job.start else _trained_head(out, job, arch, target)
             if measure:
-                measure(Engine(target.load(), Checkpoint(head).load(target.load()), decode), head, point)
+                loaded = target.load()
+                head = Checkpoint(head_folder).load(loaded)
+                measure(Engine(loaded, head, decode), head_folder, point)
             (point / "error.txt").unlink(missing_ok=True)
         except Refusal:
             raise
@@ -68,42 +69,55 @@ def run_point(
 
 
 def _check_finished(point: Path, job: TrainingJob, target: LazyTarget) -> None:
-    """A point is named after its settings, which stay the same when the files that they name change."""
+    """Refuse a finished point that was measured with another target or head.
+
+    A point is named after its settings, which stay the same when the files that they name change.
+    """
     metrics = read_json(point / "metrics.json")
     if "identity" in metrics:
         target.check(metrics, point)
     elif not job.start:  # an older point has only the fingerprint in the head that was trained for it
-        target.check(RunFolder(point / (metrics["training"] or ".")).saved_head() or {}, point)
-    if job.start and not same_weights(metrics["head"].get("weights", job.start.digest), job.start.digest):
-        raise Refusal(f"{point} was measured with another head than {job.checkpoint} is now; use another out")
+        run = RunFolder(point / (metrics["training"] or "."))
+        target.check(run.saved_head() or {}, point)
+    if job.start:
+        measured_digest = metrics["head"].get("weights", job.start.digest)
+        if not same_weights(measured_digest, job.start.digest):
+            raise Refusal(f"{point} was measured with another head than {job.checkpoint} is now; use another out")
 
 
 def _trained_head(out: Path, job: TrainingJob, arch: Architecture, target: LazyTarget) -> Path:
-    """A point that needs a store or a head which another is still making waits for it."""
+    """Return the folder of the job's head, after making its store and training it if no other point has.
+
+    A point that needs a store or a head which another is still making waits for it.
+    """
     if not job.store:
         # Every head's default taps are stored, so that EAGLE-1 and EAGLE-3 learn from the same store.
-        layers = target.final_tap
-        taps = [] if is_online(job.data) else sorted({*arch.taps, *default_taps(layers), layers})
-        model = target.name, job.target.dtype, job.target.template_args
-        store = _folder(out, "store", model, data_settings(job.data), taps)
+        final_tap = target.final_tap
+        taps = [] if is_online(job.data) else sorted({*arch.taps, *default_taps(final_tap), final_tap})
+        target_identity = (target.name, job.target.dtype, job.target.template_args)
+        store = _folder(out, "store", target_identity, data_settings(job.data), taps)
         with claim(store, wait=True):
             capture(target, job.data, taps, store)  # with seed 0, so a point's seed changes only its training
         job = replace(job, data=DataConfig(path=str(store), max_rejects=job.data.max_rejects))
-    run = _folder(out, "head", _for_name(job.settings(1)))
+    run = _folder(out, "head", _naming_settings(job.settings(processes=1)))
     with claim(run, wait=True):
         return run_job(run, job, target).head
 
 
-def _for_name(settings: dict[str, Any]) -> dict[str, Any]:
-    """The settings without those that change no result, so that a new key does not rename what is finished."""
-    named = copy.deepcopy(settings)
-    named.pop("plugins", None)  # what is used of them is named in other settings
-    named.get("decode", {}).pop("cache_gib", None)
+def _naming_settings(settings: dict[str, Any]) -> dict[str, Any]:
+    """Return the settings without those that change no result, so that a new key does not rename what is finished."""
+    naming = copy.deepcopy(settings)
+    naming.pop("plugins", None)  # what is used of them is named in other settings
+    naming.get("decode", {}).pop("cache_gib", None)
     for section, key in (("head", "options"), ("decode", "drafters")):
-        if not named.get(section, {}).get(key, True):
-            del named[section][key]
-    return named
+        values = naming.get(section, {})
+        if key in values and not values[key]:
+            del values[key]
+    return naming
 
 
 def _folder(out: Path, kind: str, *identity: Any) -> Path:
-    return out / f"{kind}-{hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:10]}"
+    """Return the folder `out`/KIND-DIGEST, where the digest is that of everything in `identity`."""
+    text = json.dumps(identity, sort_keys=True)
+    digest = hashlib.sha256(text.encode()).hexdigest()
+    return out / f"{kind}-{digest[:10]}"
