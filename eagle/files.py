@@ -77,8 +77,14 @@ def read_log(path: Path) -> list[dict[str, Any]]:
     """
     if not path.exists():
         return []
-    lines = path.read_bytes().splitlines()
-    return [json.loads(line) for line in lines if line.rstrip().endswith(b"}")]
+    records = []
+    for number, line in enumerate(path.read_bytes().splitlines(), 1):
+        if line.rstrip().endswith(b"}"):
+            try:
+                records.append(json.loads(line))
+            except ValueError as error:
+                raise UserError(f"line {number} of {path} is not valid JSON: {error}") from error
+    return records
 
 
 def check_version(found: Any, known: int, what: Path) -> None:

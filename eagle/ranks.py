@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from eagle.errors import Refusal
+from eagle.errors import Refusal, UserError
 from eagle.outputs import Kind, claim
 
 
@@ -77,9 +77,24 @@ class Ranks:
 
 def join_ranks(tensor_parallel: bool = False) -> Ranks:
     """Under a launcher, pick this process's GPU and connect to the other ranks, unless that has been done."""
-    if int(os.environ.get("WORLD_SIZE", 1)) > 1 and not dist.is_initialized():
+    if _launcher_number("WORLD_SIZE", 1) > 1 and not dist.is_initialized():
         if torch.cuda.is_available():
-            torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)))
+            torch.cuda.set_device(_launcher_number("LOCAL_RANK", 0))
         backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
-        dist.init_process_group(backend, timeout=timedelta(hours=12))  # ranks can wait long while others write data
+        timeout = timedelta(hours=12)  # ranks can wait long while others write data
+        try:
+            dist.init_process_group(backend, timeout=timeout)
+        except ValueError as error:
+            raise UserError(
+                f"WORLD_SIZE={os.environ['WORLD_SIZE']} is set, but the ranks cannot connect: {error}; "
+                "launch with torchrun, or unset it"
+            ) from error
     return Ranks(tensor_parallel)
+
+
+def _launcher_number(variable: str, default: int) -> int:
+    value = os.environ.get(variable, default)
+    try:
+        return int(value)
+    except ValueError as error:
+        raise UserError(f"the environment variable {variable}={value} must be a whole number") from error

@@ -1,4 +1,5 @@
 import json
+import shutil
 import subprocess
 import sys
 
@@ -116,6 +117,11 @@ def test_each_point_of_a_sweep_gets_its_own_folder(trained, tmp_path):
         ("train target.name=TARGET data.path=data/none.jsonl", "data.path=data/none.jsonl does not exist"),
         ("train target.name=TARGET train.losses.mse=1", "train.losses={'mse': 1.0} must give weights"),
         ("train target.name=TARGET out=TARGET/config.json/run", "is not a writable folder"),
+        ("train target.name=TARGET/config.json", "config.json is a file; give the folder"),
+        ("train target.name=TARGET out=~nobody-by-this-name/run", "out=~nobody-by-this-name/run starts in a home"),
+        ("train target.name=TARGET seed=18446744073709551616", "seed=18446744073709551616 must be below"),
+        ("train target.name=TARGET data.mix=[{path:a.txt,limit:all}]", "data.mix: limit='all' must be a whole number"),
+        ("preview target.name=TARGET rows=-1", "rows=-1 must be at least 0"),
         ("eval", "eval needs a head"),
         ("eval checkpoint=nowhere", "checkpoint=nowhere is not a folder"),
         ("eval checkpoint=TARGET target.name=TARGET", "does not load"),
@@ -144,6 +150,108 @@ def test_a_mistake_in_a_real_process_prints_that_line_alone(argument, line):
     process = start("demo", argument)
     assert process.communicate()[0] == f"error: {line}\n"
     assert process.returncode == 1
+
+
+def error_line(*arguments):
+    with pytest.raises(SystemExit) as stop:
+        main([str(argument) for argument in arguments])
+    assert stop.value.code.startswith("error: ")
+    assert "\n" not in stop.value.code
+    return stop.value.code
+
+
+@pytest.mark.parametrize("command", ["capture", "train"])  # one loads the target, and one only reads its identity
+@pytest.mark.parametrize(
+    ("files", "message"),
+    [
+        ({"tokenizer.json": None}, "has no tokenizer that loads"),
+        ({"tokenizer.json": b"{"}, "has no tokenizer that loads"),
+        ({"chat_template.jinja": b"\xff"}, "has no tokenizer that loads: 'utf-8' codec"),
+        ({"config.json": b'{"model_type": "llama", "hidden_size": "wide"}'}, "'hidden_size' expected int"),
+        ({"model.safetensors": b"cut"}, "does not load"),
+        ({"model.safetensors": None, "model.safetensors.index.json": b"{"}, "does not load"),
+        ({"model.safetensors": None, "pytorch_model.bin": b"junk"}, "does not load"),
+    ],
+)
+def test_a_damaged_model_folder_gets_one_line_that_names_it(target_folder, trained, tmp_path, command, files, message):
+    folder = shutil.copytree(target_folder, tmp_path / "model")
+    for name, content in files.items():
+        if content is None:
+            (folder / name).unlink()
+        else:
+            (folder / name).write_bytes(content)
+    data = f"data.path={trained / 'store'}" if command == "train" else "data.limit=2"
+    line = error_line(command, *QUICK, data, f"target.name={folder}", f"out={tmp_path / 'out'}")
+    assert line.startswith(f"error: target.name={folder} ")
+    assert message in line
+
+
+@pytest.mark.parametrize(
+    ("arguments", "variables", "message"),
+    [
+        ("target.device_map=everywhere", {}, "with target.device_map=everywhere"),
+        ("target.device_map=auto target.max_memory.cpu=lots", {}, "target.max_memory={'cpu': 'lots'}"),
+        ("", {"WORLD_SIZE": "two"}, "WORLD_SIZE=two must be a whole number"),
+        ("", {"WORLD_SIZE": "2"}, "WORLD_SIZE=2 is set, but the ranks cannot connect"),
+    ],
+)
+def test_a_setting_that_a_library_rejects_gets_one_line_that_names_it(
+    target_folder, tmp_path, monkeypatch, arguments, variables, message
+):
+    monkeypatch.delenv("RANK", raising=False)
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    command = ["capture", *QUICK, f"target.name={target_folder}", "data.limit=2", f"out={tmp_path}"]
+    assert message in error_line(*command, *arguments.split())
+
+
+@pytest.mark.parametrize(
+    ("project", "variables", "cause"),
+    [("a/b", {}, "Invalid project name"), ("good", {"WANDB_RESUME": "perhaps"}, "resume")],
+)
+def test_a_setting_that_wandb_rejects_gets_one_line(trained, tmp_path, project, variables, cause):
+    offline = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
+    folders = {f"WANDB_{kind}_DIR": str(tmp_path) for kind in ("CACHE", "CONFIG")}
+    arguments = [f"data.path={trained / 'store'}", "train.max_steps=1", "tracker=wandb", f"tracker.project={project}"]
+    process = start("train", *QUICK, *arguments, f"out={tmp_path / 'run'}", **offline, **folders, **variables)
+    output = process.communicate(timeout=300)[0]
+    last_line = output.splitlines()[-1]
+    assert last_line.startswith(f"error: tracker=wandb cannot start with tracker.project={project}: "), output
+    assert cause in last_line
+    assert "Traceback" not in output
+
+
+def test_a_damaged_training_log_gets_one_line_that_names_it(trained, tmp_path):
+    command = ["train", *QUICK, f"data.path={trained / 'store'}", f"out={tmp_path}"]
+    main([*command, "train.max_steps=1"])
+    with (tmp_path / "train_log.jsonl").open("a") as log:
+        log.write('{"step": }\n')
+    assert f"line 2 of {tmp_path / 'train_log.jsonl'} is not valid JSON" in error_line(*command, "train.max_steps=2")
+
+
+FAULTY = """
+from eagle.commands.training import ExportCommand
+from eagle.errors import UserError
+
+def broken_run(self):
+    raise {kind}("the reason")
+
+ExportCommand.run = broken_run
+"""
+
+
+@pytest.mark.parametrize("kind", ["ValueError", "UserError"])
+def test_a_fault_in_the_code_keeps_its_traceback_and_a_users_mistake_is_one_line(tmp_path, kind):
+    (tmp_path / "faulty.py").write_text(FAULTY.format(kind=kind))
+    process = start("export", "plugins=[faulty]", f"out={tmp_path}", PYTHONPATH=str(tmp_path))
+    output = process.communicate(timeout=300)[0]
+    assert process.returncode == 1
+    if kind == "UserError":
+        assert output == "error: the reason\n"
+    else:
+        assert "Traceback (most recent call last)" in output
+        assert 'faulty.py", line 6, in broken_run' in output
+        assert output.endswith("ValueError: the reason\n")
 
 
 @pytest.mark.parametrize("command", COMMANDS)

@@ -56,6 +56,9 @@ def _weight_files(folder: Path) -> list[Path]:
             return [folder / name]
         index = folder / f"{name}.index.json"
         if index.is_file():
-            shards = sorted(set(read_json(index)["weight_map"].values()))
+            weight_map = read_json(index).get("weight_map")
+            if not isinstance(weight_map, dict):
+                raise UserError(f"its {index.name} has no weight_map")
+            shards = sorted(set(weight_map.values()))
             return [folder / Path(shard).name for shard in shards]
     raise UserError(f"it has neither {' nor '.join(WEIGHT_FILES)}")

@@ -24,6 +24,8 @@ class Command:
     def __post_init__(self) -> None:
         if self.seed < 0:
             raise UserError(f"seed={self.seed} must be at least 0")
+        if self.seed >= 2**64:  # torch takes no larger one
+            raise UserError(f"seed={self.seed} must be below 2**64")
 
     def run(self) -> None:
         raise NotImplementedError

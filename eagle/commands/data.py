@@ -6,6 +6,7 @@ from typing import ClassVar
 
 from eagle.commands.base import Command
 from eagle.config import DataConfig
+from eagle.errors import UserError
 
 log = logging.getLogger(__name__)
 
@@ -40,6 +41,11 @@ class PreviewCommand(Command):
 
     data: DataConfig = field(default_factory=DataConfig)
     rows: int = 3
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.rows < 0:
+            raise UserError(f"rows={self.rows} must be at least 0")
 
     def run(self) -> None:
         from eagle.data.preview import preview

@@ -1,9 +1,10 @@
 """This module reads several sources of conversations as one, in set proportions."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import fields, replace
 from itertools import islice
+from os import PathLike
 from typing import Any
 
 from eagle.config import DataConfig, SourceConfig
@@ -11,6 +12,17 @@ from eagle.data.columns import Ambiguous
 from eagle.data.conversations import Conversation, Rejects, check_source, describe_columns, read_conversations
 from eagle.data.store import is_store
 from eagle.errors import UserError
+
+# Hydra checks the types of other settings, but not those inside an entry of `data.mix`.
+MIX_TYPES: dict[str, tuple[Any, str]] = {
+    "path": (str | PathLike, "text"),
+    "subset": (str | None, "text"),
+    "split": (str | None, "text"),
+    "streaming": (bool, "true or false"),
+    "columns": (Mapping, "a mapping"),
+    "limit": (int | None, "a whole number"),
+    "turns": (int | None, "a whole number"),
+}
 
 
 def sources(data: DataConfig) -> list[tuple[SourceConfig, float]]:
@@ -31,6 +43,10 @@ def _parse_mix_entry(data: DataConfig, entry: dict[str, Any]) -> tuple[SourceCon
     valid_weight = isinstance(weight, int | float) and 0 < weight < math.inf
     if "path" not in overrides or unknown or not valid_weight:
         raise UserError(f"data.mix: {overrides} needs a path and a weight above 0; its other keys can be {known[1:]}")
+    for key, value in overrides.items():
+        allowed, description = MIX_TYPES[key]
+        if not isinstance(value, allowed):
+            raise UserError(f"data.mix: {key}={value!r} must be {description}")
     inherited = replace(data, mix=[], limit=None)
     return replace(inherited, **overrides), weight
 

@@ -1,13 +1,13 @@
-"""From a name to a `Target`."""
+"""Loads a target from a model folder or a hub id: whole, or only its config, tokenizer or identity."""
 
 import sys
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from safetensors import SafetensorError
 from torch import Tensor
 from transformers import (
     AutoConfig,
@@ -38,107 +38,157 @@ WEIGHT_FILES = (
 
 
 def canonical_name(settings: TargetConfig) -> str:
-    """A head remembers this name, and must find its target from any working directory."""
-    path = Path(name := settings.name or DEFAULT_TARGET).expanduser()
+    """Return the hub id, or the folder's absolute path, so that a head finds its target from any working directory."""
+    name = settings.name or DEFAULT_TARGET
+    path = Path(name).expanduser()
     return str(path.resolve()) if path.is_dir() else name
 
 
 def read_config(settings: TargetConfig) -> PreTrainedConfig:
-    """The target's config alone, which is enough to check a job before any weights are read."""
+    """Read the target's config alone, which is enough to check a job before any weights are read."""
     name = canonical_name(settings)
+    if Path(name).expanduser().is_file():
+        raise UserError(f"target.name={name} is a file; give the folder that holds the model")
     if name.startswith((".", "/", "~")) and not Path(name).is_dir():
         raise UserError(f"target.name={name} is not a model folder: it does not exist")
-    try:
+    with _as_user_error(f"target.name={name} is not a model folder or hub id that loads"):
         config = AutoConfig.from_pretrained(name, trust_remote_code=settings.trust_remote_code)
-    except (OSError, ValueError) as error:
-        cause = str(error).strip().splitlines()[0]
-        raise UserError(f"target.name={name} is not a model folder or hub id that loads: {cause}") from error
     if config.is_encoder_decoder:
         raise UserError(f"{name} is an encoder-decoder model; a target must be decoder-only")
     return config
 
 
 def load_model(settings: TargetConfig, config: PreTrainedConfig) -> PreTrainedModel:
-    """The stock model, placed by transformers' own means."""
+    """Load the unchanged transformers model, on the devices that `settings` name."""
     distributed = _tensor_parallel(settings.tensor_parallel, config.get_text_config())
     device = _device(settings.device)
     if getattr(config, "quantization_config", None):
         raise UserError(f"{settings.name} is quantised, which is not supported; use its 16-bit original")
-    placement: dict[str, Any] = {"device_map": device}
-    if settings.device_map:
-        memory = {int(key) if str(key).isdigit() else key: most for key, most in settings.max_memory.items()} or None
-        placement = {"device_map": settings.device_map, "max_memory": memory, "offload_folder": settings.offload_folder}
+
+    name = canonical_name(settings)
+    failure = f"target.name={name} does not load"
+    placement: dict[str, Any]
     if distributed:
         placement = {"distributed_config": distributed}
+    elif settings.device_map:
+        placement = {
+            "device_map": settings.device_map,
+            "max_memory": _max_memory(settings),
+            "offload_folder": settings.offload_folder,
+        }
+        failure += f" with target.device_map={settings.device_map}"
+        if settings.max_memory:
+            failure += f" and target.max_memory={settings.max_memory}"
+    else:
+        placement = {"device_map": device}
+
+    dtype = "float32" if settings.dtype == "auto" and device.type == "cpu" else settings.dtype
     if not sys.stderr.isatty():
         transformers.logging.disable_progress_bar()
-    return AutoModelForCausalLM.from_pretrained(
-        canonical_name(settings),
-        config=config,
-        dtype="float32" if settings.dtype == "auto" and device.type == "cpu" else settings.dtype,
-        trust_remote_code=settings.trust_remote_code,
-        **placement,
-    )
+    with _as_user_error(failure):
+        return AutoModelForCausalLM.from_pretrained(
+            name, config=config, dtype=dtype, trust_remote_code=settings.trust_remote_code, **placement
+        )
 
 
 def load_chat(settings: TargetConfig) -> Chat:
-    """The tokenizer alone, for reading token ids."""
+    """Load the tokenizer and the chat template without the model, which is enough to show token ids as text."""
     return Chat(_tokenizer(settings), frozenset(), settings.template_args)
 
 
 def load_target(settings: TargetConfig) -> Target:
-    name, config = canonical_name(settings), read_config(settings)
+    """Load the model and its tokenizer, and make a `Target` of them."""
+    name = canonical_name(settings)
+    config = read_config(settings)
     stored_dtype = config.dtype  # loading overwrites it
-    model, tokenizer = load_model(settings, config), _tokenizer(settings)
-    target = Target(model, tokenizer, settings, name, Identity.of(_saved_tensors(name, config), tokenizer, config))
+    model = load_model(settings, config)
+    tokenizer = _tokenizer(settings)
+    identity = Identity.of(_saved_tensors(name, config), tokenizer, config)
+    target = Target(model, tokenizer, settings, name, identity)
     target.stored_dtype = stored_dtype
     return target
 
 
 def read_identity(settings: TargetConfig, config: PreTrainedConfig) -> Identity:
-    """From the target's files, so that dtype, device and placement cannot change it."""
-    return Identity.of(_saved_tensors(canonical_name(settings), config), _tokenizer(settings), config)
+    """Compute the target's identity from its files, so that dtype, device and placement cannot change it."""
+    tensors = _saved_tensors(canonical_name(settings), config)
+    return Identity.of(tensors, _tokenizer(settings), config)
 
 
 def _saved_tensors(name: str, config: PreTrainedConfig) -> Iterator[tuple[str, Tensor]]:
-    """They are memory-mapped, so only the parts that are looked at are read."""
+    """Yield each saved tensor with its name. They are memory-mapped, so only the parts that are used are read."""
     for file in _weight_files(name, config):
-        try:
-            yield from load_state_dict(file, disable_mmap=False).items()
-        except SafetensorError as error:
-            raise UserError(f"{file} is damaged: {error}") from error
+        with _as_user_error(f"target.name={name} does not load: {file} is damaged"):
+            tensors = load_state_dict(file, disable_mmap=False)
+        yield from tensors.items()
 
 
 def _weight_files(name: str, config: PreTrainedConfig) -> list[str]:
-    for file in filter(None, (getattr(config, "transformers_weights", None), *WEIGHT_FILES)):
-        if path := cached_file(name, file, _raise_exceptions_for_missing_entries=False):
-            return get_checkpoint_shard_files(name, path)[0] if file.endswith(".json") else [path]
+    """Return the local paths of the files that hold the model's weights."""
+    named_in_config = getattr(config, "transformers_weights", None)
+    candidates = (named_in_config, *WEIGHT_FILES) if named_in_config else WEIGHT_FILES
+    for file in candidates:
+        with _as_user_error(f"target.name={name} does not load: its {file} cannot be read"):
+            path = cached_file(name, file, _raise_exceptions_for_missing_entries=False)
+            if path and file.endswith(".json"):
+                shards, _ = get_checkpoint_shard_files(name, path)
+                return shards
+        if path:
+            return [path]
     raise UserError(f"target.name={name} has no weights: none of {', '.join(WEIGHT_FILES)} is there")
 
 
 def _tokenizer(settings: TargetConfig) -> PreTrainedTokenizerBase:
-    return AutoTokenizer.from_pretrained(canonical_name(settings), trust_remote_code=settings.trust_remote_code)
+    name = canonical_name(settings)
+    with _as_user_error(f"target.name={name} has no tokenizer that loads"):
+        return AutoTokenizer.from_pretrained(name, trust_remote_code=settings.trust_remote_code)
+
+
+def _max_memory(settings: TargetConfig) -> dict[int | str, Any] | None:
+    """Return `max_memory` as transformers takes it. A GPU's key must be an integer, and the command line gives text."""
+    limits = {int(key) if str(key).isdigit() else key: limit for key, limit in settings.max_memory.items()}
+    return limits or None
 
 
 def _tensor_parallel(size: int, config: PreTrainedConfig) -> Any:
+    """Return the `DistributedConfig` that splits the model over `size` ranks, or None for a single one."""
     if size == 1:
         return None
     from transformers.distributed import DistributedConfig
 
     for key in ("num_attention_heads", "num_key_value_heads"):
-        if (heads := getattr(config, key, None) or size) % size:
+        heads = getattr(config, key, None)
+        if heads and heads % size:
             raise UserError(f"target.tensor_parallel={size} does not divide the target's {key}, which is {heads}")
-    if (count := join_ranks().count) != size:
-        raise UserError(f"target.tensor_parallel={size} needs as many ranks, not {count}: launch with torchrun")
+    ranks = join_ranks().count
+    if ranks != size:
+        raise UserError(f"target.tensor_parallel={size} needs as many ranks, not {ranks}: launch with torchrun")
     return DistributedConfig(tp_size=size)
 
 
 def _device(name: str) -> torch.device:
+    """Return the device that `target.device` names. Raise UserError if this machine does not have it."""
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
-    kind, _, index = name.partition(":")
     if name == "cpu":
         return torch.device("cpu")
-    if kind == "cuda" and (index or "0") in map(str, range(torch.cuda.device_count())):
-        return torch.device("cuda", int(index or torch.cuda.current_device()))
-    raise UserError(f"target.device={name} is not on this machine ({torch.cuda.device_count()} CUDA devices)")
+    kind, _, index = name.partition(":")
+    gpus = [str(number) for number in range(torch.cuda.device_count())]
+    if kind == "cuda" and gpus and not index:
+        return torch.device("cuda", torch.cuda.current_device())
+    if kind == "cuda" and index in gpus:
+        return torch.device("cuda", int(index))
+    raise UserError(f"target.device={name} is not on this machine ({len(gpus)} CUDA devices)")
+
+
+@contextmanager
+def _as_user_error(failure: str) -> Iterator[None]:
+    """Turn what transformers raises about the user's model into a UserError that starts with `failure`."""
+    try:
+        yield
+    except (MemoryError, torch.OutOfMemoryError):
+        raise  # a caller may catch these to try a smaller dtype or another device
+    except Exception as error:  # the hub client, the config's checks and each file format raise their own kinds
+        first_line, _, rest = str(error).strip().partition("\n")
+        cause = f"{first_line} {rest}" if first_line.rstrip().endswith(":") else first_line
+        raise UserError(f"{failure}: {' '.join(cause.split())}") from error

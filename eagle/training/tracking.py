@@ -8,6 +8,7 @@ from typing import Any
 from accelerate import Accelerator
 
 from eagle.config import TrackerConfig
+from eagle.errors import UserError
 from eagle.files import write_text
 
 
@@ -19,7 +20,14 @@ def tracking(accelerator: Accelerator, tracker: TrackerConfig, settings: dict[st
     if run_id := _wandb_id(id_file):
         wandb |= {"id": run_id, "resume": "allow"}
     # TensorBoard takes only flat settings.
-    accelerator.init_trackers(tracker.project, settings if tracker.kind == "wandb" else None, {"wandb": wandb})
+    config = settings if tracker.kind == "wandb" else None
+    try:
+        accelerator.init_trackers(tracker.project, config, {"wandb": wandb})
+    except _setup_errors(tracker.kind) as error:
+        cause = " ".join(str(error).split())
+        raise UserError(
+            f"tracker={tracker.kind} cannot start with tracker.project={tracker.project}: {cause}"
+        ) from error
     try:
         if tracker.kind == "wandb" and accelerator.is_main_process:
             write_text(id_file, accelerator.get_tracker("wandb", unwrap=True).id)
@@ -27,6 +35,15 @@ def tracking(accelerator: Accelerator, tracker: TrackerConfig, settings: dict[st
     finally:
         for opened in accelerator.trackers:
             opened.finish()
+
+
+def _setup_errors(kind: str) -> tuple[type[Exception], ...]:
+    """What the tracker's library raises for a bad name, a bad environment variable or a missing login."""
+    if kind != "wandb":
+        return ()
+    import wandb
+
+    return (ValueError, wandb.Error)
 
 
 def _wandb_id(id_file: Path) -> str | None:
