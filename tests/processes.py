@@ -1,10 +1,12 @@
 """Running the command line, in this process and in real others."""
 
 import os
+import signal
 import socket
 import subprocess
 import sys
 import time
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -89,6 +91,16 @@ def kill_when(process, ready):
         time.sleep(0.005)
     process.kill()
     process.communicate()
+
+
+@contextmanager
+def default_ctrl_c():
+    """A shell starts a background job with Ctrl-C ignored, and `train` leaves an ignored signal alone."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, before)
 
 
 def snapshot(folder):

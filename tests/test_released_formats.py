@@ -18,13 +18,12 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 from eagle import DataConfig, DecodeConfig, Engine, PromptsConfig, TrainConfig, evaluate, train
+from eagle.checkpoints import Checkpoint
+from eagle.checkpoints.export import export
 from eagle.cli import main
 from eagle.data.store import Store
-from eagle.heads import Checkpoint
-from eagle.heads.export import export
 from eagle.studies.report import report
 from eagle.target import Target
-from eagle.training.objective import unroll
 from tests import tiny
 
 V1 = Path(__file__).parent / "released" / "v1"
@@ -41,7 +40,7 @@ def target():
 def test_a_version_1_head_gives_the_logits_that_it_gave(target, name):
     head = Checkpoint(V1 / name).load(target)
     batch = tiny.packed(target, head, [list(range(40, 48))])
-    logits = head.logits(unroll(head, batch, batch.features, 3))[:, 3]
+    logits = head.logits(head.unroll(batch, 3))[:, 3]
     torch.testing.assert_close(logits, load_file(V1 / "logits.safetensors")[name], atol=1e-4, rtol=1e-4)
 
 

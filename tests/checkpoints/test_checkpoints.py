@@ -12,10 +12,10 @@ from transformers import LlamaConfig, Qwen2Config
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
 from eagle import Engine, HeadConfig, TargetConfig
-from eagle.heads import Checkpoint, build_head, derive_architecture, layouts, save_head
-from eagle.heads.checkpoint import with_membership
-from eagle.heads.export import export
-from eagle.training.objective import unroll
+from eagle.checkpoints import Checkpoint, save_head
+from eagle.checkpoints.export import export
+from eagle.methods import build_head, derive_architecture, method_of
+from eagle.methods.tensors import with_vocabulary_maps
 from tests import paper, tiny
 
 TEXT = list(range(60, 70))
@@ -31,7 +31,7 @@ SHAPE = {
 def logits(head, target):
     """[3, vocabulary]: a chain drafted after TEXT[:7]."""
     batch = tiny.packed(target, head, [TEXT])
-    return head.logits(unroll(head, batch, batch.features, 3))[:, 5]
+    return head.logits(head.unroll(batch, 3))[:, 5]
 
 
 def published_shapes(
@@ -224,6 +224,24 @@ def test_a_target_of_the_same_shape_but_other_weights_gets_a_warning(trained, ca
     assert "other weights" in caplog.text
 
 
+@pytest.mark.parametrize("kind", ["eagle1", "eagle3"])
+def test_the_head_of_an_engine_with_a_packed_target_is_saved_whole(stock, tmp_path, kind):
+    target = tiny.target(stock, pack=True)
+    head = tiny.head(target, kind=kind, hidden_size=32)
+    original = {name: tensor.clone() for name, tensor in head.state_dict().items()}
+    save_head(head, target, tmp_path / "before")
+
+    engine = Engine(target, head)
+    engine.generate(TEXT, mode="chain", max_new_tokens=4)
+    assert engine.prepared_head.backend.packing
+    save_head(engine.head, engine.target, tmp_path / "after")
+
+    loaded = Checkpoint(tmp_path / "after").load(tiny.target(stock))
+    torch.testing.assert_close(loaded.state_dict(), original, atol=0, rtol=0)
+    for name in ("config.json", "model.safetensors"):
+        assert (tmp_path / "after" / name).read_bytes() == (tmp_path / "before" / name).read_bytes()
+
+
 EXPORTS = [
     *((format, {"draft_vocab_size": 30}, {}) for format in ("vllm", "sglang", "speculators")),
     *((format, {"layers": 2, "taps": [0, 3, 5, 7]}, {}) for format in ("vllm", "sglang", "speculators")),
@@ -363,5 +381,6 @@ def test_heads_of_the_published_sizes_have_the_published_tensors(config, setting
     arch = replace(derive_architecture(HeadConfig(**settings), config), **changes)
     with torch.device("meta"):
         tensors = build_head(arch).state_dict()
-    tensors = with_membership(tensors | {"d2t": torch.zeros(arch.draft_vocab_size, dtype=torch.long)}, arch)
-    assert {layouts.disk_name(name, arch): tuple(tensor.shape) for name, tensor in tensors.items()} == expected
+    tensors = with_vocabulary_maps(tensors | {"d2t": torch.zeros(arch.draft_vocab_size, dtype=torch.long)}, arch)
+    layout = method_of(arch.kind).layout
+    assert {layout.disk_name(name, arch): tuple(tensor.shape) for name, tensor in tensors.items()} == expected

@@ -10,7 +10,7 @@ from eagle.data.answers import answer, given_answers
 from eagle.data.conversations import Conversation
 from eagle.data.samples import join_turns
 from eagle.decoding import Generation
-from eagle.serving.chat import Conversation as TerminalChat
+from eagle.serving.chat import ChatSession
 from eagle.target import Target
 from eagle.target.chat import Chat
 from tests import tiny
@@ -156,7 +156,7 @@ def test_terminal_chat_goes_on_after_an_answer_with_channels(monkeypatch):
         return [update]
 
     monkeypatch.setattr(engine, "stream", stream)
-    terminal = TerminalChat(engine)
+    terminal = ChatSession(engine)
     terminal.say("Why")
     terminal.say("is")
     assert prompts[1] == transformers_ids("gpt-oss", [say("user", "Why"), say("assistant", "blue"), say("user", "is")])

@@ -1,5 +1,5 @@
 import json
-from functools import partial
+from contextlib import nullcontext
 from unittest import mock
 
 import pytest
@@ -7,13 +7,12 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from eagle import Engine, HeadConfig, TrainConfig
-from eagle.attention import causal
-from eagle.decoding.drafter import Drafter
-from eagle.decoding.tuned import TunedHead
-from eagle.heads import Checkpoint, derive_architecture, new_head, save_head
-from eagle.heads.export import export
-from eagle.training.losses import TOKEN_LOSSES
-from eagle.training.objective import Objective, unroll
+from eagle.attention import AttentionMetadata, CacheSpans, KVCache, Span, UnrollAttention
+from eagle.checkpoints import Checkpoint, save_head
+from eagle.checkpoints.export import export
+from eagle.methods import PreparedHead, derive_architecture, new_head
+from eagle.training.losses import LOSSES, Loss
+from eagle.training.objective import Objective
 from eagle.training.recipe import resolve_recipe
 from tests import paper, tiny
 
@@ -33,28 +32,33 @@ SCALED_OR_CAPPED = {
 }
 TEXT = tiny.prompts(1, seed=5, longest=1)[0] + list(range(40, 51))
 DEPTH = 4
+SLOTS = 256
+
+
+def dense_attention(specs, bounds):
+    return [UnrollAttention(spec, bounds) for spec in specs]
 
 
 def unrolled_logits(head, target, dense):
     """[depth, row, vocabulary] for TEXT, which is packed between two other samples."""
     batch = tiny.packed(target, head, [[5, 6, 7, 8], TEXT, [9, 8, 7]])
-    return head.logits(unroll(head, batch, batch.features, DEPTH, dense))[:, 3 : 3 + len(TEXT) - 1]
+    attention = dense_attention(head.cache_specs(), batch.bounds) if dense else None
+    return head.logits(head.unroll(batch, DEPTH, attention))[:, 3 : 3 + len(TEXT) - 1]
 
 
 def trained_log_probabilities(head, target, dense):
     """[depth, row, vocabulary] for TEXT, which is packed between two other samples: what training's loss is given."""
     batch = tiny.packed(target, head, [[5, 6, 7, 8], TEXT, [9, 8, 7]])
     recipe = resolve_recipe(TrainConfig(unroll=DEPTH, losses={"soft_ce": 1}, noise=0), head.arch)
-    loss = mock.Mock(wraps=TOKEN_LOSSES["soft_ce"])
+    loss = mock.Mock(wraps=LOSSES.entries["soft_ce"].function)
     with (
-        mock.patch.dict(TOKEN_LOSSES, soft_ce=loss),
-        mock.patch("eagle.training.objective.unroll", partial(unroll, dense=dense)),
-        mock.patch("eagle.training.objective.speed_up_products"),  # which would change the head
+        mock.patch("eagle.methods.autoregressive.head.unroll_attention", dense_attention) if dense else nullcontext(),
+        mock.patch("eagle.training.objective.speed_up_linear_layers"),  # which would change the head
     ):
-        Objective(head, target, recipe, torch.float32)(batch)
+        Objective(head, target, recipe, torch.float32, {"soft_ce": Loss(loss)})(batch)
     by_label = torch.cat([call.args[0] for call in loss.call_args_list], 1).detach()
     by_row = torch.full((DEPTH, len(batch.tokens), by_label.shape[-1]), torch.nan)
-    rows, exists = batch.drafts(DEPTH)
+    rows, exists = batch.draft_starts(DEPTH)
     for depth in range(DEPTH):
         by_row[depth, rows[depth, exists[depth]]] = by_label[depth, exists[depth]]
     return by_row[:, 3 : 3 + len(TEXT) - 1]
@@ -63,15 +67,24 @@ def trained_log_probabilities(head, target, dense):
 @torch.inference_mode()
 def cached_logits(head, target, row):
     """[depth, vocabulary]: drafting step by step from one prefix of TEXT, with its tokens forced."""
-    features, head = tiny.packed(target, head, [TEXT[: row + 2]]).features[None], TunedHead(head, target)
-    drafter, tokens = Drafter(head), torch.tensor([TEXT])
-    state, output = drafter.run(head.fuse(features), tokens[:, 1 : row + 2], causal(1, row + 1, target.device))
-    drafter.cache.advance(0, [row + 1])
-    outputs = [output[0, -1]]
+    features = tiny.packed(target, head, [TEXT[: row + 2]]).features[None]
+    tokens = torch.tensor([TEXT])
+    head = PreparedHead(head, target)
+    cache = KVCache(head.specs, SLOTS)
+
+    def step(state, tokens, metadata):
+        return head.run("step", state, tokens, metadata.positions[None], cache=cache, metadata=metadata)
+
+    empty = CacheSpans.of([Span(0, 0, SLOTS)], target.device)
+    (state,) = head.run("fuse", features)
+    state, output = step(state, tokens[:, 1 : row + 2], AttentionMetadata.causal(empty, [row + 1]))
+    outputs = [output[0, -1].clone()]
+    prefix = CacheSpans.of([Span(0, row + 1, SLOTS)], target.device)
     for depth in range(1, DEPTH):
         visible = torch.ones(1, 1, depth, dtype=torch.bool)
-        state, output = drafter.run(state[:, -1:], tokens[:, row + depth + 1, None], visible)
-        outputs.append(output[0, 0])
+        metadata = AttentionMetadata.masked(prefix, visible, torch.arange(depth)[None])
+        state, output = step(state[:, -1:], tokens[:, row + depth + 1, None], metadata)
+        outputs.append(output[0, 0].clone())
     return head.logits(torch.stack(outputs))
 
 
@@ -131,7 +144,7 @@ def test_saved_heads_compute_what_the_papers_define(stock, target, settings, tmp
 @pytest.mark.parametrize("settings", HEADS[:5], ids=str)
 def test_a_packed_head_drafts_as_the_trained_one_does_within_16_bit_rounding(stock, settings):
     target = tiny.target(stock, pack=True, compile=None)
-    target.tune()
+    target.prepare()
     head = tiny.head(target, **settings)
     expected = unrolled_logits(head, target, dense=True)[:, 5]
     assert (cached_logits(head, target, 5) - expected).norm() < 5e-3 * expected.norm()
@@ -140,11 +153,12 @@ def test_a_packed_head_drafts_as_the_trained_one_does_within_16_bit_rounding(sto
 @pytest.mark.parametrize("kind", ["eagle1", "eagle3"])
 def test_a_full_width_head_holds_no_copy_of_the_targets_embedding(target, kind, tmp_path):
     save_head(tiny.head(target, kind=kind), target, tmp_path)
-    head = Engine(target, Checkpoint(tmp_path).load(target)).head
+    engine = Engine(target, Checkpoint(tmp_path).load(target))
     names = set(load_file(tmp_path / "model.safetensors"))
-    assert head.part("embed_tokens") is target.embedding
     assert "embed_tokens.weight" not in names
-    assert (head.part("lm_head") is target.output) == ("lm_head.weight" not in names) == (kind == "eagle1")
+    for head, output in ((engine.head, target.output), (engine.prepared_head.module, target.decoding_output)):
+        assert head.shared["embed_tokens"] is target.embedding
+        assert (head.shared.get("lm_head") is output) == ("lm_head.weight" not in names) == (kind == "eagle1")
 
 
 @pytest.mark.parametrize("kind", ["eagle1", "eagle3"])

@@ -22,8 +22,8 @@ from eagle.cli import main
 from eagle.data.sources import digest
 from eagle.outputs import claim
 from eagle.studies.report import report
-from eagle.training import loop
-from tests.processes import QUICK, refusal, snapshot, start
+from eagle.training import best, loop
+from tests.processes import QUICK, default_ctrl_c, refusal, snapshot, start
 
 DATA = ["data.limit=4", "data.heldout=1", "data.max_new_tokens=4", "data.max_length=64"]
 TRAIN = ["train.max_steps=2", "train.precision=float32"]
@@ -56,25 +56,31 @@ def put(path, text='{"mine": true}\n'):
     path.write_text(text)
 
 
+@pytest.fixture(autouse=True)
+def ctrl_c():
+    with default_ctrl_c():
+        yield
+
+
 def head_of(run):
     return (run / "head" / "model.safetensors").read_bytes()
 
 
 def script_scores(monkeypatch, *scores):
     remaining = iter(scores)
-    monkeypatch.setattr(loop, "heldout_acceptance", lambda *_: next(remaining))
+    monkeypatch.setattr(best, "heldout_acceptance", lambda *_: next(remaining))
 
 
 def stop_after(monkeypatch, step):
     """Ctrl-C arrives during this step."""
-    schedule = loop.schedule
+    schedule = loop.learning_rate_factor
 
     def interrupt(progress, settings):
         if progress.step == step - 1:
             os.kill(os.getpid(), signal.SIGINT)
         return schedule(progress, settings)
 
-    monkeypatch.setattr(loop, "schedule", interrupt)
+    monkeypatch.setattr(loop, "learning_rate_factor", interrupt)
 
 
 @pytest.mark.parametrize(

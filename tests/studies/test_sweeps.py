@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 
 from eagle import DecodeConfig, Engine
 from eagle.cli import main
-from eagle.decoding.batch import Batch
+from eagle.decoding.runner import Runner
 from eagle.evaluation import cost_model
 from eagle.studies.report import report
 from tests import tiny
@@ -115,14 +115,14 @@ def test_names_stay_text_and_damaged_runs_are_left_out(study, trained, tmp_path,
 
 
 def test_the_cost_model_divides_the_times_of_real_rounds(target, monkeypatch):
-    clock, rows, round_ = [0.0], set(), Batch.round
+    clock, rows, round_ = [0.0], set(), Runner.decode
 
     def timed(self, given):
         rows.add(len(given))
-        clock[0] += 0.010 + 0.001 * self.shape.depth
+        clock[0] += 0.010 + 0.001 * self.policy.max_depth
         return round_(self, given)
 
-    monkeypatch.setattr(Batch, "round", timed)
+    monkeypatch.setattr(Runner, "decode", timed)
     monkeypatch.setattr(cost_model, "time", SimpleNamespace(perf_counter=lambda: clock[0]))
     timing = cost_model.time_rounds(Engine(target, tiny.head(target), DecodeConfig("chain", 5, batch_size=3)), 40)
     assert (timing.plain_step_ms, timing.round_ms, rows) == (pytest.approx(10), pytest.approx(15), {3})
@@ -141,6 +141,6 @@ def test_a_multirun_needs_no_out(target_folder, tmp_path, monkeypatch, capsys):
 def test_costs_times_a_head_that_was_never_trained(target_folder, capsys):
     main(["costs", *QUICK, f"target.name={target_folder}", "head.hidden_size=32", "context=30"])
     output = capsys.readouterr().out
-    assert all(words in output for words in ("eagle3, width 32", "30 tokens in each row", "Pays above"))
+    assert all(words in output for words in ("eagle3, width 32", "30 tokens in each sequence", "Pays above"))
     with pytest.raises(SystemExit, match="needs a draft of one shape"):
         main(["costs", *QUICK, f"target.name={target_folder}", "decode=auto"])

@@ -10,8 +10,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from eagle import DataConfig, Engine, TargetConfig, TrainConfig, train
+from eagle.checkpoints.export import export
 from eagle.cli import main
-from eagle.heads.export import export
 from eagle.target import LazyTarget
 from eagle.target.identity import same_weights, weight_digests
 from tests import tiny

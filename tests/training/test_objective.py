@@ -9,19 +9,21 @@ from safetensors.torch import load_file
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from eagle import DataConfig, TrainConfig
+from eagle.attention import UnrollAttention
+from eagle.backends.training import speed_up_linear_layers
+from eagle.checkpoints import save_head
 from eagle.data.capture import capture
-from eagle.heads import save_head
 from eagle.training import objective as objective_module
 from eagle.training.batches import Loader
 from eagle.training.heldout import replay
-from eagle.training.losses import TOKEN_LOSSES
+from eagle.training.losses import LOSSES
 from eagle.training.muon import orthogonalise
-from eagle.training.objective import Objective, unroll
-from eagle.training.products import speed_up_products
+from eagle.training.objective import Objective
 from eagle.training.recipe import resolve_recipe
 from tests import paper, tiny
 
 TEXTS, STARTS = [list(range(10, 18)), list(range(30, 45)), [7, 8, 9]], [4, 9, 2]
+TOKEN_LOSSES = {name: loss.function for name, loss in LOSSES.entries.items() if loss.on == "tokens"}
 
 
 def objective(head, target, **settings):
@@ -35,7 +37,7 @@ def gradients(module, loss):
 def test_each_label_meets_the_right_feature_and_token_at_every_depth_and_never_crosses_a_sample(stock, target):
     head = tiny.head(target)
     batch = tiny.packed(target, head, [TEXTS[0], [20, 21, 22, 23]], [4, 1])
-    rows, exists = batch.drafts(3)
+    rows, exists = batch.draft_starts(3)
     labels = batch.tokens[batch.labelled].tolist()
     assert labels == [14, 15, 16, 17, 22, 23]
     for step, firsts in enumerate([[12, 13, 14, 15, 20, 21], [11, 12, 13, 14, None, 20], [10, 11, 12, 13, None, None]]):
@@ -69,7 +71,7 @@ def test_eagle3s_loss_is_the_papers_soft_cross_entropy_over_the_draft_vocabulary
 def test_eagle1s_loss_is_regression_plus_a_tenth_of_soft_cross_entropy(stock, target):
     head = tiny.head(target, kind="eagle1")
     batch, own = tiny.packed(target, head, TEXTS[:1], [4]), stock(torch.tensor(TEXTS[:1]), output_hidden_states=True)
-    predicted = unroll(head, batch, batch.features, 1)[0, 2:6]
+    predicted = head.unroll(batch, 1)[0, 2:6]
     regression = F.smooth_l1_loss(predicted, own.hidden_states[-1][0, 3:7])
     expected = regression + 0.1 * F.cross_entropy(stock.lm_head(predicted), own.logits[0, 3:7].softmax(-1))
     torch.testing.assert_close(objective(head, target)(batch) / 4, expected, rtol=1e-4, atol=0)
@@ -112,7 +114,8 @@ def test_the_chunked_loss_has_the_value_and_gradients_of_the_plain_one(target, m
         objective(head, target, unroll=3, losses={loss: 2.0}),
         tiny.packed(target, head, [list(range(50)), *TEXTS]),
     )
-    logits, plain = head.logits(unroll(head, batch, batch.features, 3, dense=True)), 0
+    dense = [UnrollAttention(spec, batch.bounds) for spec in head.cache_specs()]
+    logits, plain = head.logits(head.unroll(batch, 3, dense)), 0
     teacher = target.logits(batch.final)[:, head.target_ids()].softmax(-1)
     for step in range(3):
         rows = (batch.positions > step).nonzero()[:, 0]
@@ -175,7 +178,7 @@ def test_the_faster_products_have_the_gradients_of_torchs_own():
     torch.manual_seed(0)
     stock, x = torch.nn.Linear(12, 7, bias=False), torch.randn(1, 5, 24)[..., ::2].requires_grad_()
     fast = copy.deepcopy(stock)
-    speed_up_products(fast)
+    speed_up_linear_layers(fast)
     expected, found = (torch.autograd.grad(layer(x).mT.sin().sum(), [x, layer.weight]) for layer in (stock, fast))
     torch.testing.assert_close(found, expected)
 

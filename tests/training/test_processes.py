@@ -169,7 +169,7 @@ SIGNALLED = """
 import os, signal
 from eagle.training import loop
 
-schedule = loop.schedule
+schedule = loop.learning_rate_factor
 
 def signalled(progress, train):
     with open(os.environ["STEPS"], "a") as steps:
@@ -178,7 +178,7 @@ def signalled(progress, train):
         os.kill(os.getpid(), {1: signal.SIGTERM, 3: signal.SIGUSR2}[progress.step])
     return schedule(progress, train)
 
-loop.schedule = signalled
+loop.learning_rate_factor = signalled
 """
 
 

@@ -12,15 +12,18 @@ import torch
 from safetensors.torch import load_file
 
 from eagle import DataConfig, Engine, HeadConfig, TrainConfig, train
+from eagle.checkpoints import Checkpoint
 from eagle.data.capture import capture
 from eagle.data.store import Store
-from eagle.heads import Checkpoint, derive_architecture, new_head
-from eagle.training import loop, objective
+from eagle.methods import AutoregressiveHead, derive_architecture, new_head
+from eagle.methods.eagle3.priming import prime_attention
+from eagle.training import best, loop
 from eagle.training.objective import Objective
-from eagle.training.priming import prime_attention
 from eagle.training.recipe import resolve_recipe
+from eagle.training.schedule import learning_rate_factor
 from eagle.training.state import Progress
 from tests import tiny
+from tests.processes import default_ctrl_c
 
 SHORT = TrainConfig(max_steps=12, batch_tokens=200, precision="float32", evaluations=1)
 
@@ -78,15 +81,14 @@ def test_a_signal_saves_first_and_the_same_call_continues_exactly(
 ):
     head, settings = HeadConfig("eagle1", hidden_size=32), replace(SHORT, optimiser=optimiser)  # this head draws noise
     train(tmp_path / "whole", target, head, data, settings)
-    schedule = loop.schedule
 
     def interrupt(progress, settings):
         if progress.step == 6:
             os.kill(os.getpid(), number)
-        return schedule(progress, settings)
+        return learning_rate_factor(progress, settings)
 
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt, match="saved at step 7"):
-        patch.setattr(loop, "schedule", interrupt)
+    with default_ctrl_c(), monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt, match="saved at step 7"):
+        patch.setattr(loop, "learning_rate_factor", interrupt)
         train(tmp_path / "broken", target, head, data, settings)
     (tmp_path / "broken" / "state" / "000009").mkdir()  # a checkpoint that was never completed
     train(tmp_path / "broken", target, head, data, settings)
@@ -141,8 +143,8 @@ def test_a_limit_takes_the_first_samples_of_a_store(target, data, tmp_path):
 
 
 def test_the_unroll_grows_in_equal_shares_of_the_run(target, data, tmp_path, monkeypatch):
-    lengths, unroll = [], objective.unroll
-    monkeypatch.setattr(objective, "unroll", lambda *given: lengths.append(given[3]) or unroll(*given))
+    lengths, unroll = [], AutoregressiveHead.unroll
+    monkeypatch.setattr(AutoregressiveHead, "unroll", lambda *given: lengths.append(given[2]) or unroll(*given))
     train(tmp_path, target, data=data, train=replace(SHORT, max_steps=6, unroll=4, unroll_start=2))
     assert lengths[:6] == [2, 2, 3, 3, 4, 4]
 
@@ -179,7 +181,7 @@ def test_the_best_head_is_kept_rather_than_the_last(target, data, tmp_path, monk
         seen.append(objective.head.fc.weight.detach().clone())
         return next(scores)
 
-    monkeypatch.setattr(loop, "heldout_acceptance", scripted)
+    monkeypatch.setattr(best, "heldout_acceptance", scripted)
     assert train(tmp_path, target, data=data, train=replace(SHORT, evaluations=4)).progress.best == 1.9
     assert [torch.equal(weights(tmp_path)["fc.weight"], weight) for weight in seen] == [False, True, False, False]
 
@@ -257,7 +259,7 @@ def test_training_leaves_a_tied_target_unchanged(tmp_path):
 def test_the_schedule_is_fitted_to_whichever_limit_is_nearest():
     settings = TrainConfig(max_steps=100, minutes=10, warmup=0.1)
     rates = [
-        loop.schedule(Progress(step=step, seconds=seconds), settings)
+        learning_rate_factor(Progress(step=step, seconds=seconds), settings)
         for step, seconds in ((0, 0), (10, 1), (55, 1), (10, 330), (100, 1))
     ]
     assert rates == pytest.approx([0.1, 1, 0.5, 0.5, 0])

@@ -8,9 +8,9 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from eagle import DataConfig, TrainConfig, train
-from eagle.heads import Checkpoint
-from eagle.heads.export import export
-from eagle.training import loop
+from eagle.checkpoints import Checkpoint
+from eagle.checkpoints.export import export
+from eagle.training import best
 
 SHORT = TrainConfig(max_steps=4, batch_tokens=200, precision="float32", evaluations=2)
 
@@ -43,7 +43,7 @@ def test_the_starting_head_is_measured_at_step_0_and_kept_when_training_harms_it
 @pytest.mark.parametrize(("measured", "kept"), [((1.5, 1.5, 1.4), 0), ((1.5, 1.6, 1.4), 2), ((1.5, 1.6, 1.6), 4)])
 def test_training_has_to_beat_the_starting_head(target, trained, data, tmp_path, monkeypatch, measured, kept):
     remaining = iter(measured)
-    monkeypatch.setattr(loop, "heldout_acceptance", lambda *_: next(remaining))
+    monkeypatch.setattr(best, "heldout_acceptance", lambda *_: next(remaining))
     result = train(tmp_path, target, data=data, train=SHORT, checkpoint=trained)
     assert Checkpoint(result.head).record["recipe"]["steps"] == kept
 
