@@ -42,20 +42,25 @@ def serve(
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     worker = Worker(engine, queue, Metrics(), stop)
     hosts = HostPolicy(listener.getsockname()[0], allowed_hosts, has_key=bool(api_key))
-    target = engine.target.name
-    api = Api(worker, model_name or (Path(target).name if Path(target).is_absolute() else target), api_key, hosts)
+    api = Api(worker, model_name or _default_model_name(engine.target.name), api_key, hosts)
     http = uvicorn.Server(uvicorn.Config(api.app(), log_level="warning", timeout_graceful_shutdown=FLUSH_SECONDS))
 
-    def answer() -> None:
+    def run_http() -> None:
         try:
             http.run([listener])
         finally:
             abort.set()  # no client is left to decode for
 
-    thread = threading.Thread(target=answer, name="http")
+    thread = threading.Thread(target=run_http, name="http")
     thread.start()
     try:
         worker.run(drain_seconds, abort)
     finally:
         http.should_exit = True
         thread.join()
+
+
+def _default_model_name(target_name: str) -> str:
+    """The target's name. Of an absolute path, clients see only the last part."""
+    path = Path(target_name)
+    return path.name if path.is_absolute() else target_name

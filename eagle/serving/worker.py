@@ -7,7 +7,6 @@ import threading
 import time
 from collections.abc import AsyncIterator
 from contextlib import suppress
-from dataclasses import replace
 
 from eagle.decoding import Sequence, Update
 from eagle.decoding.scheduler import Scheduler
@@ -15,6 +14,7 @@ from eagle.engine import Engine
 from eagle.serving.errors import shutting_down
 from eagle.serving.metrics import Metrics
 from eagle.serving.protocol import ApiError
+from eagle.serving.schedulers import Schedulers
 
 log = logging.getLogger(__name__)
 
@@ -25,58 +25,67 @@ class PendingRequest:
     """One request's sequences. It is made and read on the event loop, and written by the worker."""
 
     def __init__(self, sequences: list[Sequence], streams: bool, plain: bool = False) -> None:
-        self.sequences, self.streams, self.plain = sequences, streams, plain
-        self.arrived, self.cancelled = time.perf_counter(), False
+        self.sequences = sequences
+        self.streams = streams
+        self.plain = plain  # whether it is the page's run without drafts
+        self.arrived = time.perf_counter()
+        self.cancelled = False
         self.seconds = 0.0  # spent in the steps that it had a part in
         self.unfinished = len(sequences)
-        self._loop, self._out = asyncio.get_running_loop(), asyncio.Queue[list[Update] | None]()
-        self._held, self._sent = list[Update](), 0.0
+        self._loop = asyncio.get_running_loop()
+        self._outbox: asyncio.Queue[list[Update] | None] = asyncio.Queue()
+        self._unsent: list[Update] = []
+        self._last_sent = 0.0
         self._error: ApiError | None = None
 
     async def updates(self) -> AsyncIterator[list[Update]]:
-        """Until every sequence has ended. Raises ApiError if the request was dropped before that."""
-        while (updates := await self._out.get()) is not None:
+        """Yield updates until every sequence has ended. Raises ApiError if the request was dropped before that."""
+        while (updates := await self._outbox.get()) is not None:
             yield updates
         if self._error:
             raise self._error
 
     def add(self, update: Update) -> None:
-        self._held.append(update)
-        if not self.unfinished or (self.streams and time.perf_counter() - self._sent > SEND_SECONDS):
-            self._send(self._held)
-            self._held, self._sent = [], time.perf_counter()
+        """Pass an update on: soon if the request streams, and otherwise when its last sequence ends."""
+        self._unsent.append(update)
+        is_due = self.streams and time.perf_counter() - self._last_sent > SEND_SECONDS
+        if is_due or not self.unfinished:
+            self._send(self._unsent)
+            self._unsent = []
+            self._last_sent = time.perf_counter()
 
     def close(self, error: ApiError | None = None) -> None:
         """End `updates`, with `error` if the answer is incomplete."""
         self._error = error
-        if self._held:
-            self._send(self._held)
+        if self._unsent:
+            self._send(self._unsent)
         self._send(None)
 
     def _send(self, item: list[Update] | None) -> None:
         with suppress(RuntimeError):  # the event loop has closed
-            self._loop.call_soon_threadsafe(self._out.put_nowait, item)
+            self._loop.call_soon_threadsafe(self._outbox.put_nowait, item)
 
 
 class Worker:
     """Decodes the admitted requests. It admits none once `stop` is set."""
 
     def __init__(self, engine: Engine, waiting: int, metrics: Metrics, stop: threading.Event) -> None:
-        self.engine, self.metrics, self.capacity = engine, metrics, engine.settings.batch_size + waiting
+        self.engine = engine
+        self.metrics = metrics
         self.stop = stop
-        # By whether a request is the page's plain run. Those run one at a time, in a cache of their own.
-        self._settings = {False: engine.settings, True: replace(engine.settings.plain(), batch_size=1)}
-        self.cache_budget = engine.planner.plan(engine.settings).budget  # which a plain run fits in too
+        self.capacity = engine.settings.batch_size + waiting  # in sequences
+        self.cache_budget = engine.planner.plan(engine.settings).budget
         self._inbox: queue.SimpleQueue[PendingRequest] = queue.SimpleQueue()
         self._requests: set[PendingRequest] = set()
         self._owners: dict[int, PendingRequest] = {}  # by the id of a sequence's generation
-        self._schedulers: dict[bool, Scheduler] = {}  # by whether they decode plainly
-        self._admitted, self._lock = 0, threading.Lock()
-        metrics.running.set_function(lambda: sum(len(each.running) for each in list(self._schedulers.values())))
+        self._schedulers: Schedulers | None = None  # None while the server is idle, which frees the cache
+        self._admitted = 0  # sequences
+        self._lock = threading.Lock()
+        metrics.running.set_function(self._num_running)
         metrics.admitted.set_function(lambda: self._admitted)
 
     def submit(self, request: PendingRequest) -> None:
-        """From any thread. Raises ApiError if the server is shutting down or the queue has no room."""
+        """Queue a request, from any thread. Raises ApiError if the server is shutting down or the queue is full."""
         # All under the lock, so that no request can arrive after the worker's last look at the inbox.
         with self._lock:
             if self.stop.is_set():
@@ -94,6 +103,10 @@ class Worker:
             self._drain(drain_seconds, abort)
         finally:
             self._shut_down()
+
+    def _num_running(self) -> int:
+        schedulers = self._schedulers  # read once, since this runs on another thread
+        return schedulers.num_running if schedulers else 0
 
     def _drain(self, seconds: float, abort: threading.Event) -> None:
         deadline = time.monotonic() + seconds
@@ -119,27 +132,41 @@ class Worker:
             self._drop_all(ApiError(500, "decoding was stopped before the answer ended; see the server's log"))
 
     def _step(self) -> None:
+        self._read_inbox()
+        if self._schedulers is None:
+            return
+        self._drop_cancelled(self._schedulers)
+        for scheduler in self._schedulers.ready():
+            self._run_scheduler(scheduler)
+        if not self._requests:
+            self._schedulers = None
+
+    def _read_inbox(self) -> None:
+        """Admit the requests that have arrived. With nothing to decode, wait a moment for one."""
         with suppress(queue.Empty):
             while True:
                 self._admit(self._inbox.get(block=not self._requests, timeout=0.1))
-        for request in [request for request in self._requests if request.cancelled]:
+
+    def _drop_cancelled(self, schedulers: Schedulers) -> None:
+        cancelled = [request for request in self._requests if request.cancelled]
+        for request in cancelled:
             for sequence in request.sequences:
-                if not sequence.generation.finish_reason:
-                    self._schedulers[request.plain].cancel(sequence)
+                schedulers.cancel(sequence)
             self._end(request, "cancelled", ApiError(400, "the client left"))
-        for plain, scheduler in list(self._schedulers.items()):
-            if not scheduler.busy:  # which frees its cache
-                del self._schedulers[plain]
-                continue
-            start, updates = time.perf_counter(), scheduler.step()
-            requests = [self._owners[id(update.generation)] for update in updates]
-            for request in set(requests):
-                request.seconds += time.perf_counter() - start
-            # A sequence can have two updates in one step, and its generation shows only the end.
-            last = {id(update.generation): update for update in updates}
-            for request, update in zip(requests, updates, strict=True):
-                ended = update.generation.finish_reason is not None and last[id(update.generation)] is update
-                self._deliver(request, update, ended)
+
+    def _run_scheduler(self, scheduler: Scheduler) -> None:
+        """Take one step, and give each update to its request."""
+        start = time.perf_counter()
+        updates = scheduler.step()
+        seconds = time.perf_counter() - start
+        requests = [self._owners[id(update.generation)] for update in updates]
+        for request in set(requests):
+            request.seconds += seconds
+        # A sequence can have two updates in one step, and its generation shows only the end.
+        last_updates = {id(update.generation): update for update in updates}
+        for request, update in zip(requests, updates, strict=True):
+            is_last = last_updates[id(update.generation)] is update
+            self._deliver(request, update, ended=is_last and update.generation.finish_reason is not None)
 
     def _register(self, request: PendingRequest) -> None:
         self._requests.add(request)
@@ -147,14 +174,15 @@ class Worker:
 
     def _admit(self, request: PendingRequest) -> None:
         self._register(request)
-        if request.plain not in self._schedulers:
-            self._schedulers[request.plain] = self.engine.planner.scheduler(self._settings[request.plain])
+        if self._schedulers is None:
+            self._schedulers = Schedulers(self.engine)
         for sequence in request.sequences:
-            self._schedulers[request.plain].add(sequence)
+            self._schedulers.add(sequence, request.plain)
 
     def _deliver(self, request: PendingRequest, update: Update, ended: bool) -> None:
         self.metrics.count(update, time.perf_counter() - request.arrived, drafts=not request.plain)
-        request.unfinished -= ended
+        if ended:
+            request.unfinished -= 1
         if not request.unfinished:
             self._release(request, "finished")  # first, so that a client which asks again at once finds room
         request.add(update)
@@ -174,6 +202,6 @@ class Worker:
         self.metrics.requests.labels(outcome).inc()
 
     def _drop_all(self, error: ApiError) -> None:
-        self._schedulers.clear()
+        self._schedulers = None
         for request in list(self._requests):
             self._end(request, "failed", error)

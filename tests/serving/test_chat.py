@@ -11,7 +11,9 @@ from rich.console import Console
 
 from eagle import DecodeConfig, Engine
 from eagle.cli import main
-from eagle.serving.chat import Conversation
+from eagle.decoding.draft_stats import DraftStats
+from eagle.serving.chat import ChatSession
+from eagle.target import Target
 from tests import tiny
 from tests.processes import QUICK, environment, run_program
 
@@ -59,7 +61,7 @@ def test_a_slow_pipe_is_waited_for(stock, target, trained, monkeypatch, capsys):
     def write_late(*_):  # only once the command has said that it waits
         threading.Thread(target=lambda: (os.write(write, b"late text"), os.close(write))).start()
 
-    monkeypatch.setattr("eagle.commands.log.info", write_late)
+    monkeypatch.setattr("eagle.commands.serving.log.info", write_late)
     with os.fdopen(read) as stdin:
         monkeypatch.setattr(sys, "stdin", stdin)
         main(["chat", *QUICK, f"checkpoint={trained}", "decode=chain", "decode.max_new_tokens=12", "Summarise:"])
@@ -73,23 +75,101 @@ def test_an_empty_pipe_is_refused(chat):
 
 
 def test_later_turns_see_earlier_ones_until_the_context_is_full(stock, target, capsys):
-    conversation, history = Conversation(Engine(target, decode=DecodeConfig(max_new_tokens=8))), []
+    session, history = ChatSession(Engine(target, decode=DecodeConfig(max_new_tokens=8))), []
     for text, forgotten in (("a" * 150, 0), ("b" * 150, 0), ("c" * 150, 2)):
         history = [*history[forgotten:], user(text)]
         answer = target.chat.decode(tiny.greedy(stock, target.chat.prompt_ids(history), 8))
         history.append({"role": "assistant", "content": answer})
         with pytest.raises(ValueError, match="no room"):
-            conversation.say("x" * 600)
+            session.say("x" * 600)
         capsys.readouterr()
-        conversation.say(text)
+        session.say(text)
         assert capsys.readouterr().out == answer + "\n"
+
+
+def test_the_oldest_turns_are_forgotten_when_the_cache_is_full(stock, target, capsys, caplog):
+    cache_gib = 400 * sum(spec.bytes_per_token for spec in target.specs) / 2**30  # the context has 512 tokens
+    session = ChatSession(Engine(target, decode=DecodeConfig(max_new_tokens=8, cache_gib=cache_gib)))
+    history = []
+    for text, forgotten in (("a" * 100, 0), ("b" * 100, 0), ("c" * 150, 2)):
+        history = [*history[forgotten:], user(text)]
+        answer = target.chat.decode(tiny.greedy(stock, target.chat.prompt_ids(history), 8))
+        history.append({"role": "assistant", "content": answer})
+        with pytest.raises(ValueError, match=r"decode\.cache_gib"):
+            session.say("x" * 420)
+        capsys.readouterr()
+        session.say(text)
+        assert capsys.readouterr().out == answer + "\n"
+    assert "The KV cache (decode.cache_gib) is full, so the oldest 1 of" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("mode", "paused"),
+    [
+        ("plain", [False, False, False]),
+        ("chain", [False, False, False]),
+        ("auto", [True, True, True]),
+        ("auto", [True, True, False]),
+        ("auto", [False, True, False]),
+    ],
+)
+def test_the_history_is_not_computed_again(stock, target, trained_head, monkeypatch, capsys, mode, paused):
+    """`paused` says for each turn whether `auto` has paused drafting."""
+    engine = Engine(target, trained_head, DecodeConfig(mode=mode, max_new_tokens=8))
+    engine.generate([0])  # `auto` times the target, in passes of its own
+    prefilled = []  # the positions of the prompt tokens that the target runs
+    forward = Target.forward
+
+    def note_prefill(self, tokens, cache, metadata, taps=()):
+        if tokens.dim() == 1:  # a round's are [B, nodes]
+            prefilled.extend(metadata.positions.tolist())
+        return forward(self, tokens, cache, metadata, taps)
+
+    monkeypatch.setattr(Target, "forward", note_prefill)
+    session = ChatSession(engine)
+    history = []
+    known = 0
+    for text, is_paused in zip(("abab" * 10, "two", "three"), paused, strict=True):
+        monkeypatch.setattr(DraftStats, "paused", is_paused)
+        monkeypatch.setattr(DraftStats, "should_draft", lambda self, expected_speedup: not self.paused)
+        history.append(user(text))
+        prompt = target.chat.prompt_ids(history)
+        answer = target.chat.decode(tiny.greedy(stock, prompt, 8))
+        history.append({"role": "assistant", "content": answer})
+        prefilled.clear()
+        session.say(text)
+        assert capsys.readouterr().out == answer + "\n"
+        assert prefilled[0] >= known
+        assert prefilled == list(range(prefilled[0], len(prompt)))
+        known = len(prompt)
+
+
+def type_lines(monkeypatch, *lines):
+    typed = iter([*lines, "/exit"])
+    monkeypatch.setattr("builtins.input", lambda _: next(typed))
+
+
+def test_a_users_mistake_is_one_line_and_the_chat_goes_on(stock, target, monkeypatch, capsys, caplog):
+    type_lines(monkeypatch, "x" * 600, "not UTF-8: \udcff", "hello")
+    ChatSession(Engine(target, decode=DecodeConfig(max_new_tokens=8))).loop()
+    assert [(record.levelname, record.exc_info) for record in caplog.records] == [("WARNING", None)] * 2
+    assert "no room" in caplog.messages[0]
+    answer = target.chat.decode(tiny.greedy(stock, target.chat.prompt_ids([user("hello")]), 8))
+    assert answer in capsys.readouterr().out
+
+
+def test_another_value_error_is_not_taken_for_a_users_mistake(target, monkeypatch):
+    type_lines(monkeypatch, "hello")
+    monkeypatch.setattr(Engine, "encode", lambda *_: int("a fault"))
+    with pytest.raises(ValueError, match="a fault"):
+        ChatSession(Engine(target)).loop()
 
 
 def test_escape_codes_and_markup_in_an_answer_do_not_reach_the_terminal():
     stock, _ = tiny.reciter("a\x1b]0;title\x07[red]b")
-    conversation, screen = Conversation(Engine(tiny.target(stock))), io.StringIO()
-    conversation.console = Console(file=screen, force_terminal=True, markup=False)
-    conversation.say("hello")
+    session, screen = ChatSession(Engine(tiny.target(stock))), io.StringIO()
+    session.console = Console(file=screen, force_terminal=True, markup=False)
+    session.say("hello")
     assert "a\ufffd]0;title\ufffd[red]b" in screen.getvalue()
 
 

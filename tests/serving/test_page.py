@@ -1,6 +1,7 @@
 """The page in headless Chromium."""
 
 import shutil
+from dataclasses import replace
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
@@ -48,6 +49,14 @@ def test_both_sides_show_the_text_and_a_round_shows_its_tree(browser, engine, ur
     clickable = next(number for number, update in enumerate(updates) if number and update.text.strip())
     page.locator(f"#drafted [data-round='{clickable}']").dispatch_event("click")
     expect(page.locator("#round")).to_have_value(str(clickable))
+
+
+def test_both_sides_run_under_a_cache_budget_that_holds_only_one(browser, engine, start_server):
+    small = Engine(engine.target, engine.head, replace(engine.settings, cache_gib=0.0004))
+    url = start_server(small)
+    page = ask(browser, url, "abab", 24)
+    assert page.text_content("#plain") == page.text_content("#drafted") == engine.generate("abab").text
+    assert "decode.cache_gib" in ask(browser, url, "abab", 200).text_content("#error")
 
 
 def test_markup_in_an_answer_or_an_error_stays_text(browser, start_server):

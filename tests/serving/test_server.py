@@ -10,6 +10,7 @@ import sys
 import threading
 import time
 import tracemalloc
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
@@ -20,7 +21,8 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from eagle import DecodeConfig, Engine, TargetConfig
-from eagle.commands import Serve
+from eagle.commands.serving import ServeCommand
+from eagle.decoding.pool import CachePool
 from eagle.decoding.scheduler import Scheduler
 from eagle.serving.hosts import HostPolicy
 from eagle.serving.protocol import ApiError, Reply
@@ -161,6 +163,115 @@ def test_32_clients_at_once_each_get_the_text_that_they_would_alone(stock, targe
         assert text == expected_text(stock, target, messages, 5 + number % 13)[0]
 
 
+SMALL_CACHE_BYTES = 2**20  # 448 slots of the tiny target and its head; each sequence needs about 75 for its drafts
+
+
+@pytest.fixture
+def small_url(engine, start_server):
+    return start_server(
+        Engine(engine.target, engine.head, replace(engine.settings, cache_gib=SMALL_CACHE_BYTES / 2**30))
+    )
+
+
+@pytest.fixture
+def cache_sizes(monkeypatch):
+    """The bytes of all live caches together, as they are whenever a sequence asks for slots."""
+    pools = weakref.WeakSet()
+    sizes = []
+    allocate = CachePool.allocate
+
+    def note_size(self, sequence):
+        pools.add(self)
+        caches = [cache for pool in pools for cache in (pool.target_cache, pool.head_cache)]
+        sizes.append(sum(layer.nbytes for cache in caches for layer in cache.layers))
+        return allocate(self, sequence)
+
+    monkeypatch.setattr(CachePool, "allocate", note_size)
+    return sizes
+
+
+def question(text):
+    return [{"role": "user", "content": text}]
+
+
+def chat_text(url, messages, count):
+    found = connect(url).chat.completions.create(model="tiny", messages=messages, max_tokens=count)
+    return found.choices[0].message.content
+
+
+def plain_run_text(url, messages, count):
+    """The text of the page's plain run, in which nothing may be drafted."""
+    reply = httpx.post(f"{url}/rounds", json={"messages": messages, "max_tokens": count, "plain": True}, timeout=60)
+    *events, done = re.findall("data: (.*)\n\n", reply.text)
+    assert done == "[DONE]"
+    rounds = [round_ for event in events for round_ in json.loads(event)["rounds"]]
+    assert all(round_["sources"] == ["target"] and not round_["nodes"] for round_ in rounds)
+    return "".join(round_["pieces"][0] for round_ in rounds)
+
+
+def test_more_requests_than_the_cache_holds_wait_and_get_the_text_that_they_would_alone(stock, target, small_url, gate):
+    questions = [question(f"{number} " * (5 + number * 37 % 60)) for number in range(8)]  # the batch holds 8
+    with ThreadPoolExecutor(8) as pool:
+        answers = [pool.submit(chat_text, small_url, messages, 12) for messages in questions]
+        wait_for(lambda: metrics(small_url)["admitted_rows"] == 8)
+        gate.release(2)
+        wait_for(lambda: metrics(small_url)["generated_tokens_total"] > 2)
+        running = metrics(small_url)["running_rows"]
+        gate.release(10_000)
+    assert 1 < running < 5
+    for messages, answer in zip(questions, answers, strict=True):
+        assert answer.result() == expected_text(stock, target, messages, 12)[0]
+
+
+@pytest.mark.parametrize("path", ["/v1/chat/completions", "/rounds"])
+def test_a_request_that_the_cache_can_never_hold_is_refused_alone(stock, target, small_url, gate, path):
+    with ThreadPoolExecutor(2) as pool:
+        answers = [pool.submit(chat_text, small_url, HELLO, 12) for _ in range(2)]
+        wait_for(lambda: metrics(small_url)["admitted_rows"] == 2)
+        gate.release(1)
+        wait_for(lambda: metrics(small_url)["running_rows"] > 0)
+        long_prompt = httpx.post(small_url + path, json={"messages": question("x" * 420), "stream": True})
+        long_answer = httpx.post(small_url + path, json={"messages": HELLO, "max_tokens": 450})
+        gate.release(10_000)
+    for status, message in (error_of(long_prompt), error_of(long_answer)):
+        assert status == 400
+        assert "decode.cache_gib" in message
+    assert [answer.result() for answer in answers] == [expected_text(stock, target, HELLO, 12)[0]] * 2
+
+
+def test_the_pages_plain_run_decodes_beside_other_requests_in_the_same_budget(
+    stock, target, small_url, cache_sizes, monkeypatch
+):
+    both_run = threading.Event()
+    step = Scheduler.step
+    # Each starts, and then stands still until the other has started too.
+    monkeypatch.setattr(Scheduler, "step", lambda self: step(self) if self.waiting or both_run.wait(0.01) else [])
+    with ThreadPoolExecutor(2) as pool:
+        answers = [pool.submit(ask, small_url, HELLO, 24) for ask in (chat_text, plain_run_text)]
+        wait_for(lambda: metrics(small_url)["running_rows"] == 2)
+        both_run.set()
+    assert [answer.result() for answer in answers] == [expected_text(stock, target, HELLO, 24)[0]] * 2
+    assert 0 < max(cache_sizes) <= SMALL_CACHE_BYTES
+
+
+@pytest.mark.parametrize("asks", [(chat_text, plain_run_text, chat_text), (plain_run_text, chat_text, plain_run_text)])
+def test_plain_runs_and_other_requests_wait_for_the_cache_in_one_queue(stock, target, small_url, gate, asks):
+    """The second does not fit beside the first. The third would, but may not pass the second."""
+    questions = [question("a" * 150), question("b" * 200), HELLO]
+    with ThreadPoolExecutor(3) as pool:
+        answers = []
+        for ask, messages in zip(asks, questions, strict=True):
+            answers.append(pool.submit(ask, small_url, messages, 24))
+            wait_for(lambda: metrics(small_url)["admitted_rows"] == len(answers))
+        gate.release(3)
+        wait_for(lambda: metrics(small_url)["generated_tokens_total"] >= 3)
+        running = metrics(small_url)["running_rows"]
+        gate.release(10_000)
+    assert running == 1
+    for messages, answer in zip(questions, answers, strict=True):
+        assert answer.result() == expected_text(stock, target, messages, 24)[0]
+
+
 @pytest.mark.parametrize("stream", [True, False])
 def test_a_full_queue_answers_429_and_a_client_that_leaves_frees_its_place(target, start_server, gate, stream):
     url = start_server(Engine(target, decode=DecodeConfig(batch_size=1)), queue=1)
@@ -198,6 +309,7 @@ def test_a_full_queue_answers_429_and_a_client_that_leaves_frees_its_place(targe
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, 400, "is not text"),
         ({"messages": [{"role": "user", "content": "x" * 600}]}, 400, "no room in the target's context"),
         ({"messages": [{"role": "user", "content": "x" * 10**6}]}, 400, "far past the target's context"),
+        (tool_call_with('{"a": "\\ud800"}'), 400, "Unicode"),
         ({"model": "other"}, 404, "the only model here is 'tiny'"),
         ({"max_tokens": 0}, 400, "max_tokens"),
         ({"max_tokens": "5"}, 400, "max_tokens"),
@@ -264,7 +376,7 @@ class Panic(BaseException):
     """As the tokenizer's Rust code raises."""
 
 
-@pytest.mark.parametrize("kind", [KeyError, RuntimeError, Panic])
+@pytest.mark.parametrize("kind", [KeyError, ValueError, RuntimeError, Panic])
 @pytest.mark.parametrize(
     ("owner", "method", "stream"), [(Engine, "encode", False), (Reply, "whole", False), (Reply, "chunk", True)]
 )
@@ -361,7 +473,7 @@ def test_a_server_that_listens_everywhere_also_answers_under_local_names(monkeyp
 )
 def test_bad_server_settings_are_refused_before_the_target_loads(tmp_path, settings, message):
     with pytest.raises(ValueError, match=message):
-        Serve(target=TargetConfig(str(tmp_path)), port=0, **settings).run()
+        ServeCommand(target=TargetConfig(str(tmp_path)), port=0, **settings).run()
 
 
 def test_a_stopping_server_refuses_new_requests_and_finishes_the_others(stock, target, start_server, gate):
@@ -411,7 +523,7 @@ def test_memory_is_flat_over_1000_requests(start_server):
         tracemalloc.start()
         before, after = held(50), held(1000)
         tracemalloc.stop()
-    assert after[0] - before[0] < 600_000  # a cache or two, where a leak would keep 1,000 rows of 2 KB or more
+    assert after[0] - before[0] < 600_000  # a cache or two, where a leak would keep 1,000 sequences of 2 KB or more
     assert after[1] - before[1] < 40 * 2**20
 
 
@@ -438,7 +550,7 @@ from eagle.decoding.scheduler import Scheduler
 real_step = Scheduler.step
 
 def step(self):
-    prompts = [row.generation.prompt_ids for row in self.waiting]
+    prompts = [sequence.generation.prompt_ids for sequence in self.waiting]
     if [1] in prompts:
         raise MemoryError("the cause")
     if [2] in prompts:  # never finishes
