@@ -17,7 +17,7 @@ from eagle.decoding.prefixes import common_length
 from eagle.engine import Engine
 from eagle.errors import UserError
 from eagle.evaluation.benchmark import Benchmark, Turn
-from eagle.evaluation.cost_model import time_rounds
+from eagle.evaluation.cost_model import Timing, time_rounds
 from eagle.evaluation.metrics import acceptance_metrics, interval, ratio_interval
 from eagle.evaluation.prompts import Prompts
 from eagle.evaluation.provenance import commit, hardware
@@ -38,10 +38,12 @@ def evaluate(
     transformers: bool = False,
     notes: dict[str, Any] | None = None,
 ) -> dict[str, Any]:
-    """Returns the metrics with `notes`, and leaves them in `out` with the generations. See docs/evaluation.md."""
-    prompts = prompts if isinstance(prompts, Prompts) else Prompts.read(prompts or PromptsConfig())
+    """Return the metrics with `notes`, and leave them in `out` with the generations. See docs/evaluation.md."""
+    if not isinstance(prompts, Prompts):
+        prompts = Prompts.read(prompts or PromptsConfig())
     if out is None:
-        return _measure(engine, prompts, seed, plain, transformers, notes)[0]
+        metrics, _ = _measure(engine, prompts, seed, plain, transformers, notes)
+        return metrics
     folder = Path(out).expanduser()
     with claim(folder, EVALUATION):
         metrics, generations = _measure(engine, prompts, seed, plain, transformers, notes)
@@ -55,17 +57,14 @@ def evaluate(
 def _measure(
     engine: Engine, prompts: Prompts, seed: int, plain: bool, transformers: bool, notes: dict[str, Any] | None
 ) -> tuple[dict[str, Any], list[dict[str, Any]]]:
-    """The metrics, and a line for each turn."""
+    """The contents of metrics.json, and the lines of generations.jsonl."""
     log.info("%s", prompts.reading)
-    conversations, benchmark = prompts.conversations, Benchmark(engine, plain, transformers)
-    benchmark.warm_up()
-    total = sum(message["role"] == "assistant" for c in conversations for message in c.messages)
-    with progress("Decoding") as report:
-        benchmark.report = lambda: report(len(benchmark.turns) / total, f"{len(benchmark.turns)} of {total} answers")
-        answers = answer(conversations, engine.target.chat, benchmark, seed)
+    benchmark = Benchmark(engine, plain, transformers)
+    answers = _decode(benchmark, prompts, seed)
 
-    lines, categories = list[dict[str, Any]](), dict[str, list[Turn]]()
-    for conversation, generations in zip(conversations, answers, strict=True):
+    lines: list[dict[str, Any]] = []
+    categories: dict[str, list[Turn]] = {}
+    for conversation, generations in zip(prompts.conversations, answers, strict=True):
         for number, generation in enumerate(generations, 1):
             turn = benchmark.turns.get(id(generation))
             if turn:
@@ -73,23 +72,29 @@ def _measure(
             if turn or generation.error:  # otherwise a tool call, kept as given
                 line = {"origin": conversation.origin, "turn": number, "category": conversation.category}
                 lines.append(line | _line(generation, turn, engine.target))
+
     turns = list(benchmark.turns.values())
-    failed = [*prompts.rejects.rows, *((line["origin"], line["error"]) for line in lines if line["error"])]
+    skipped = [f"{origin}: {reason}" for origin, reason in prompts.rejects.rows]
+    skipped += [f"{line['origin']}: {line['error']}" for line in lines if line["error"]]
     if not turns:
-        raise UserError(f"no prompt could be decoded: {': '.join(failed[-1]) if failed else 'all are tool calls'}")
+        raise UserError(f"no prompt could be decoded: {skipped[-1] if skipped else 'all are tool calls'}")
 
     divergences = [line["divergence"] | {"origin": line["origin"]} for line in lines if line["divergence"]]
-    same = all(turn.written["head"] == turn.written.get("transformers") for turn in turns)
-    metrics = acceptance_metrics([turn.generation for turn in turns], engine.fixed_depth()) | _speeds(turns)
-    metrics |= _costs(engine, benchmark, metrics)
+    matches_transformers = None
+    if transformers and not engine.settings.temperature:
+        matches_transformers = all(turn.token_ids["head"] == turn.token_ids["transformers"] for turn in turns)
+
+    metrics = acceptance_metrics([turn.generation for turn in turns], engine.fixed_depth())
+    metrics |= _speeds(turns)
+    metrics |= _costs(benchmark, metrics["acceptance_length"])
     metrics |= {
         "seconds": dict(benchmark.phases),
         "matches_plain": not divergences if plain else None,
         "divergences": len(divergences) if plain else None,
-        "first_divergence": next(iter(divergences), None),
-        "matches_transformers": same if transformers and not engine.settings.temperature else None,
+        "first_divergence": divergences[0] if divergences else None,
+        "matches_transformers": matches_transformers,
         "by_category": {name: _category(members) for name, members in categories.items()},
-        "skipped": [f"{origin}: {reason}" for origin, reason in failed],
+        "skipped": skipped,
         **engine.target.describe(),
         "hardware": hardware(engine.target.device),
         "head": _describe_head(engine),
@@ -104,6 +109,16 @@ def _measure(
     return metrics, lines
 
 
+def _decode(benchmark: Benchmark, prompts: Prompts, seed: int) -> list[list[Generation]]:
+    """Each conversation's answers, turn by turn, under a progress bar."""
+    benchmark.warm_up()
+    messages = [message for conversation in prompts.conversations for message in conversation.messages]
+    total = sum(message["role"] == "assistant" for message in messages)
+    with progress("Decoding") as report:
+        benchmark.report = lambda: report(len(benchmark.turns) / total, f"{len(benchmark.turns)} of {total} answers")
+        return answer(prompts.conversations, benchmark.engine.target.chat, benchmark, seed)
+
+
 def _describe_head(engine: Engine) -> dict[str, Any] | None:
     if engine.head is None or engine.prepared_head is None:
         return None
@@ -114,66 +129,86 @@ def _describe_head(engine: Engine) -> dict[str, Any] | None:
 
 
 def _line(generation: Generation, turn: Turn | None, target: Target) -> dict[str, Any]:
-    keys = ("prompt_ids", "token_ids", "text", "finish_reason", "error", "acceptance_length")
-    divergence = _divergence(turn, target) if turn and "plain" in turn.written else None
-    return {key: getattr(generation, key) for key in keys} | {
+    """What generations.jsonl says of one answer. `turn` is None for a prompt that could not be decoded."""
+    return {
+        "prompt_ids": generation.prompt_ids,
+        "token_ids": generation.token_ids,
+        "text": generation.text,
+        "finish_reason": generation.finish_reason,
+        "error": generation.error,
+        "acceptance_length": generation.acceptance_length,
         "rounds": len(generation.rounds),
-        "divergence": divergence,
+        "divergence": _divergence(turn, target) if turn and "plain" in turn.token_ids else None,
     }
 
 
 def _speeds(turns: Sequence[Turn]) -> dict[str, Any]:
-    """New tokens over wall-clock time, prefill included."""
-
-    def rate(name: str) -> float | None:
-        if name not in turns[0].seconds:
-            return None
-        return sum(len(turn.written[name]) for turn in turns) / sum(turn.seconds[name] for turn in turns)
-
-    head, plain, stock = rate("head"), rate("plain"), rate("transformers")
+    """New tokens over wall-clock time, prefill included. A baseline that did not run has None."""
+    rates = {}
+    for way in turns[0].seconds:
+        tokens = sum(len(turn.token_ids[way]) for turn in turns)
+        rates[way] = tokens / sum(turn.seconds[way] for turn in turns)
+    speedups = {way: rates["head"] / rate for way, rate in rates.items()}
     return {
         "answers": len(turns),
         "tokens": sum(len(turn.generation.token_ids) for turn in turns),
-        "tokens_per_second": head,
-        "plain_tokens_per_second": plain,
-        "speedup": head and plain and head / plain,
-        "transformers_tokens_per_second": stock,
-        "speedup_over_transformers": head and stock and head / stock,
+        "tokens_per_second": rates["head"],
+        "plain_tokens_per_second": rates.get("plain"),
+        "speedup": speedups.get("plain"),
+        "transformers_tokens_per_second": rates.get("transformers"),
+        "speedup_over_transformers": speedups.get("transformers"),
     }
 
 
-def _costs(engine: Engine, benchmark: Benchmark, metrics: dict[str, Any]) -> dict[str, Any]:
-    """What a round took; and, for a draft of one shape, the cost model's view from a timing of its own."""
-    turns, timing, predicted, bounds = list(benchmark.turns.values()), None, None, None
-    contexts = [round_.context for turn in turns for round_ in turn.generation.rounds]
-    if metrics["speedup"] and engine.settings.batch_size == 1:  # in a batch, an answer has no time of its own
-        rates = [{name: s / len(turn.written[name]) for name, s in turn.seconds.items()} for turn in turns]
-        sizes = [len(turn.generation.token_ids) for turn in turns]
-        bounds = ratio_interval([(n * rate["plain"], n * rate["head"]) for n, rate in zip(sizes, rates, strict=True)])
-    room = engine.target.max_positions - 2 * (engine.fixed_depth() + 2)
-    if (
-        metrics["speedup"]
-        and contexts
-        and engine.fixed_depth()
-        and room > 0
-        and not (engine.settings.lookup or engine.settings.drafters)
-    ):
-        # Rounds at the end of a run have fewer rows than the batch could hold.
-        rows = max(1, round(len(contexts) / benchmark.steps))
-        timing = time_rounds(engine, min(sum(contexts) // len(contexts), room), rows)
-        prefill = benchmark.phases["prefill"] / sum(turn.seconds["plain"] for turn in turns)
-        predicted = timing.speedup(metrics["acceptance_length"], min(prefill, 1))
-    return {
-        "speedup_interval": bounds,
-        "draft_ms": 1000 * benchmark.phases["draft"] / benchmark.steps
-        if benchmark.steps and "graph" not in benchmark.phases
-        else None,
-        "timing": timing and asdict(timing),
-        "predicted_speedup": predicted,
-    }
+def _costs(benchmark: Benchmark, acceptance: float) -> dict[str, Any]:
+    """The speed-up's interval, a draft's time, and the speed-up that the cost model predicts at this acceptance."""
+    turns = list(benchmark.turns.values())
+    costs: dict[str, Any] = dict.fromkeys(("speedup_interval", "draft_ms", "timing", "predicted_speedup"))
+    if benchmark.rounds and "graph" not in benchmark.phases:
+        costs["draft_ms"] = 1000 * benchmark.phases["draft"] / benchmark.rounds
+    if "plain" not in benchmark.baselines:
+        return costs
+
+    if benchmark.engine.settings.batch_size == 1:  # in a batch, an answer has no time of its own
+        costs["speedup_interval"] = _speedup_interval(turns)
+    if timing := _time_typical_round(benchmark):
+        prefill_share = benchmark.phases["prefill"] / sum(turn.seconds["plain"] for turn in turns)
+        costs["timing"] = asdict(timing)
+        costs["predicted_speedup"] = timing.speedup(acceptance, min(prefill_share, 1))
+    return costs
+
+
+def _speedup_interval(turns: Sequence[Turn]) -> list[float] | None:
+    """A 95% interval. A plain answer that has another length counts as if it had the head's."""
+    pairs = []
+    for turn in turns:
+        plain_seconds_per_token = turn.seconds["plain"] / len(turn.token_ids["plain"])
+        pairs.append((plain_seconds_per_token * len(turn.token_ids["head"]), turn.seconds["head"]))
+    return ratio_interval(pairs)
+
+
+def _time_typical_round(benchmark: Benchmark) -> Timing | None:
+    """A separate timing at the run's mean context and batch size. None unless the draft always has one shape."""
+    engine = benchmark.engine
+    depth = engine.fixed_depth()
+    if not depth or engine.settings.lookup or engine.settings.drafters:
+        return None
+    contexts = [round_.context for turn in benchmark.turns.values() for round_ in turn.generation.rounds]
+    longest_context = engine.target.max_positions - 2 * (depth + 2)
+    if not contexts or longest_context <= 0:
+        return None
+    context = min(sum(contexts) // len(contexts), longest_context)
+    # Rounds at the end of a run have fewer sequences than the batch could hold.
+    batch_size = max(1, round(len(contexts) / benchmark.rounds))
+    try:
+        return time_rounds(engine, context, batch_size)
+    except UserError as error:  # its answers are longer than the run's may have been, and can outgrow the cache
+        log.warning("There is no predicted speed-up, since the cost model's timing cannot run: %s", error)
+        return None
 
 
 def _category(turns: Sequence[Turn]) -> dict[str, Any]:
+    """The figures of one category of prompts."""
     generations = [turn.generation for turn in turns]
     length = acceptance_length([round_ for generation in generations for round_ in generation.rounds])
     return {"acceptance_length": length, "acceptance_length_interval": interval(generations)} | _speeds(turns)
@@ -182,11 +217,14 @@ def _category(turns: Sequence[Turn]) -> dict[str, Any]:
 @torch.inference_mode()
 def _divergence(turn: Turn, target: Target) -> dict[str, Any] | None:
     """Where the output leaves plain decoding's, and how close the two tokens were. 16 bits can flip a near-tie."""
-    ours, theirs = turn.written["head"], turn.written["plain"]
-    if ours == theirs:
+    tokens = turn.token_ids["head"]
+    plain_tokens = turn.token_ids["plain"]
+    if tokens == plain_tokens:
         return None
-    at = common_length(ours, theirs)
-    final, _ = target.read(turn.generation.prompt_ids + ours[:at])
+    position = common_length(tokens, plain_tokens)
+    token = tokens[position]
+    plain_token = plain_tokens[position]
+    final, _ = target.read(turn.generation.prompt_ids + tokens[:position])
     logits = target.logits(final[None])[0]
-    margin = abs(logits[ours[at]] - logits[theirs[at]]).item()
-    return {"position": at, "token": ours[at], "plain_token": theirs[at], "logit_margin": margin}
+    margin = abs(logits[token] - logits[plain_token]).item()
+    return {"position": position, "token": token, "plain_token": plain_token, "logit_margin": margin}

@@ -1,6 +1,7 @@
 """Metrics as tables for the terminal."""
 
 from collections.abc import Iterator
+from itertools import chain
 from typing import Any
 
 from rich import box
@@ -14,37 +15,27 @@ from eagle.methods import describe_head
 
 
 def show(metrics: dict[str, Any]) -> None:
+    """Print an evaluation's summary, and its figures by category and by context length if there are several."""
     console = literal_console()
     summary = Table(box=box.SIMPLE, show_header=False)
-    for row in _summary(metrics):
-        summary.add_row(*row)
+    for label, value in chain(_acceptance_lines(metrics), _speed_lines(metrics), _run_lines(metrics)):
+        summary.add_row(label, value)
     console.print(summary)
     if len(metrics["by_category"]) > 1:
-        table = Table("Category", "Answers", "Acceptance length", "Tokens/s", "Speed-up", box=box.SIMPLE)
-        for name, found in metrics["by_category"].items():
-            # Rows of a batch share their time, so a category has no speed of its own.
-            speeds = [
-                found[key] if metrics["decode"]["batch_size"] == 1 else None for key in ("tokens_per_second", "speedup")
-            ]
-            table.add_row(
-                name, str(found["answers"]), _length(found), _number(speeds[0], ".1f"), _number(speeds[1], ".2f")
-            )
-        console.print(table)
+        console.print(_category_table(metrics))
     if len(metrics["by_context_length"]) > 1:
-        table = Table("Context", "Rounds", "Acceptance length", box=box.SIMPLE)
-        for name, found in metrics["by_context_length"].items():
-            table.add_row(name, str(found["rounds"]), f"{found['acceptance_length']:.2f}")
-        console.print(table)
+        console.print(_context_table(metrics))
 
 
 def show_timing(timing: Timing, engine: Engine) -> None:
-    table, depth = Table(box=box.SIMPLE, show_header=False), engine.fixed_depth()
+    """Print what a round costs, and the speed-up that each acceptance length would give."""
+    table = Table(box=box.SIMPLE, show_header=False)
+    depth = engine.fixed_depth()
     if engine.head:
-        table.add_row(
-            "Head", "{kind}, width {hidden_size}, {parameters:,} parameters".format(**describe_head(engine.head))
-        )
+        head = describe_head(engine.head)
+        table.add_row("Head", f"{head['kind']}, width {head['hidden_size']}, {head['parameters']:,} parameters")
     table.add_row("Draft", f"{engine.settings.mode} of depth {depth}, batch {engine.settings.batch_size}")
-    table.add_row("Plain step", f"{timing.plain_step_ms:.2f} ms, with {timing.context} tokens in each row")
+    table.add_row("Plain step", f"{timing.plain_step_ms:.2f} ms, with {timing.context} tokens in each sequence")
     table.add_row("Round", f"{timing.round_ms:.2f} ms")
     table.add_row("Pays above", f"an acceptance length of {timing.break_even:.2f}")
     for length in (1.5, 2, 2.5, 3, 4, 5, 6):
@@ -54,43 +45,72 @@ def show_timing(timing: Timing, engine: Engine) -> None:
     literal_console().print(table)
 
 
-def _summary(m: dict[str, Any]) -> Iterator[tuple[str, str]]:
-    decode, seconds = m["decode"], m["seconds"]
-    yield "Acceptance length", _length(m)
-    if decode["lookup"] or decode["drafters"]:
-        yield "  of which", f"1 + {m['head_tokens_per_round']:.2f} head + {m['lookup_tokens_per_round']:.2f} lookup"
-    yield "Accepted at depth 1, 2, ...", "  ".join(f"{share:.0%}" for share in m["acceptance_per_depth"][:8])
-    yield "Tokens/s with the head", f"{m['tokens_per_second']:.1f}"
-    if m["speedup"]:
-        yield "Tokens/s without it", f"{m['plain_tokens_per_second']:.1f}"
-        predicted = m["predicted_speedup"] and f" (the cost model predicts {m['predicted_speedup']:.2f}x)"
-        yield "Speed-up", f"{m['speedup']:.2f}x{predicted or ''}"
-    if m["speedup_over_transformers"]:
-        same = {True: ", same output", False: ", OTHER OUTPUT", None: ""}[m["matches_transformers"]]
-        rate, ratio = m["transformers_tokens_per_second"], m["speedup_over_transformers"]
-        yield "transformers generate", f"{rate:.1f} tokens/s, so {ratio:.2f}x{same}"
-    if first := m["first_divergence"]:
+def _category_table(metrics: dict[str, Any]) -> Table:
+    table = Table("Category", "Answers", "Acceptance length", "Tokens/s", "Speed-up", box=box.SIMPLE)
+    # The sequences of a batch share their time, so there a category has no speed of its own.
+    has_speeds = metrics["decode"]["batch_size"] == 1
+    for name, figures in metrics["by_category"].items():
+        rate = f"{figures['tokens_per_second']:.1f}" if has_speeds else "-"
+        speedup = f"{figures['speedup']:.2f}" if has_speeds and figures["speedup"] else "-"
+        table.add_row(name, str(figures["answers"]), _acceptance_length(figures), rate, speedup)
+    return table
+
+
+def _context_table(metrics: dict[str, Any]) -> Table:
+    table = Table("Context", "Rounds", "Acceptance length", box=box.SIMPLE)
+    for name, figures in metrics["by_context_length"].items():
+        table.add_row(name, str(figures["rounds"]), f"{figures['acceptance_length']:.2f}")
+    return table
+
+
+def _acceptance_lines(metrics: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    yield "Acceptance length", _acceptance_length(metrics)
+    if metrics["decode"]["lookup"] or metrics["decode"]["drafters"]:
+        head = metrics["head_tokens_per_round"]
+        lookup = metrics["lookup_tokens_per_round"]
+        yield "  of which", f"1 + {head:.2f} head + {lookup:.2f} lookup"
+    yield "Accepted at depth 1, 2, ...", "  ".join(f"{share:.0%}" for share in metrics["acceptance_per_depth"][:8])
+
+
+def _speed_lines(metrics: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    """The speed with the head, and how it and the output compare with each baseline's."""
+    yield "Tokens/s with the head", f"{metrics['tokens_per_second']:.1f}"
+    if metrics["speedup"]:
+        yield "Tokens/s without it", f"{metrics['plain_tokens_per_second']:.1f}"
+        speedup = f"{metrics['speedup']:.2f}x"
+        if metrics["predicted_speedup"]:
+            speedup += f" (the cost model predicts {metrics['predicted_speedup']:.2f}x)"
+        yield "Speed-up", speedup
+    if ratio := metrics["speedup_over_transformers"]:
+        rate = metrics["transformers_tokens_per_second"]
+        output = {True: ", same output", False: ", OTHER OUTPUT", None: ""}[metrics["matches_transformers"]]
+        yield "transformers generate", f"{rate:.1f} tokens/s, so {ratio:.2f}x{output}"
+    if first := metrics["first_divergence"]:
         where = f"{first['origin']}, token {first['position']}, logit margin {first['logit_margin']:.3g}"
-        yield "Same as plain decoding", f"not in {m['divergences']} answers; first in {where}"
-    elif m["matches_plain"]:
+        yield "Same as plain decoding", f"not in {metrics['divergences']} answers; first in {where}"
+    elif metrics["matches_plain"]:
         yield "Same as plain decoding", "yes"
-    yield "Time", ", ".join(f"{phase} {spent / sum(seconds.values()):.0%}" for phase, spent in seconds.items())
-    yield "Answers", f"{m['answers']}, with {m['tokens']:,} tokens; {m['looping_share']:.0%} loop"
-    if m["skipped"]:
-        yield "Skipped", f"{len(m['skipped'])}; first {m['skipped'][0]}"
+
+
+def _run_lines(metrics: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    """What was decoded, with which settings, and on what."""
+    total_seconds = sum(metrics["seconds"].values())
+    yield "Time", ", ".join(f"{phase} {seconds / total_seconds:.0%}" for phase, seconds in metrics["seconds"].items())
+    yield "Answers", f"{metrics['answers']}, with {metrics['tokens']:,} tokens; {metrics['looping_share']:.0%} loop"
+    if skipped := metrics["skipped"]:
+        yield "Skipped", f"{len(skipped)}; first {skipped[0]}"
+    decode = metrics["decode"]
+    nodes = metrics["nodes_per_round"]
     sampling = f"temperature {decode['temperature']:g}" if decode["temperature"] else "greedy"
-    yield (
-        "Draft",
-        f"{decode['mode']}, {m['nodes_per_round']:.1f} nodes a round, batch {decode['batch_size']}, {sampling}",
-    )
-    yield "Kernel", ", ".join([m["kernel"], m["dtype"], *m["tuning"]])
-    yield "Hardware", m["hardware"]
+    yield "Draft", f"{decode['mode']}, {nodes:.1f} nodes a round, batch {decode['batch_size']}, {sampling}"
+    yield "Kernel", ", ".join([metrics["kernel"], metrics["dtype"], *metrics["tuning"]])
+    yield "Hardware", metrics["hardware"]
 
 
-def _length(found: dict[str, Any]) -> str:
-    bounds = found["acceptance_length_interval"]
-    return f"{found['acceptance_length']:.2f}" + (f" (95%: {bounds[0]:.2f} to {bounds[1]:.2f})" if bounds else "")
-
-
-def _number(value: float | None, form: str) -> str:
-    return "-" if value is None else format(value, form)
+def _acceptance_length(figures: dict[str, Any]) -> str:
+    """The acceptance length, with its interval if it has one."""
+    text = f"{figures['acceptance_length']:.2f}"
+    if figures["acceptance_length_interval"]:
+        low, high = figures["acceptance_length_interval"]
+        text += f" (95%: {low:.2f} to {high:.2f})"
+    return text

@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 
 import pytest
 import torch
@@ -105,6 +106,19 @@ def test_a_store_gives_its_held_out_prompts(target, trained, tmp_path):
     split = Store(trained / "store").heldout
     samples = [split.read(index, ()) for index in range(len(split))]
     assert found == [sample.tokens[: tiny.answer_start(sample)] for sample in samples]
+
+
+def test_an_evaluation_outlives_a_cache_that_is_too_small_for_the_cost_model(target, trained_head, tmp_path, caplog):
+    prompts = tmp_path / "prompts.jsonl"
+    prompts.write_text("\n".join(json.dumps({"turns": [text]}) for text in ("one", "x" * 300)))
+    decode = DecodeConfig(mode="chain", max_new_tokens=6)
+    roomy = evaluate(Engine(target, trained_head, decode), PromptsConfig(str(prompts)))
+    assert roomy["predicted_speedup"] > 0
+
+    small = evaluate(Engine(target, trained_head, replace(decode, cache_gib=0.0004)), PromptsConfig(str(prompts)))
+    assert (small["answers"], small["matches_plain"], small["predicted_speedup"]) == (1, True, None)
+    assert ["decode.cache_gib" in reason for reason in small["skipped"]] == [True]
+    assert "no predicted speed-up" in caplog.text
 
 
 def test_the_plain_pass_can_be_skipped(target, trained_head):
