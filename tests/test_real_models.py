@@ -5,10 +5,11 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from eagle import DataConfig, Engine, HeadConfig, TargetConfig, TrainConfig, train
+from eagle.checkpoints import Checkpoint
 from eagle.config import DEFAULT_TARGET
-from eagle.decoding.drafter import Drafter
-from eagle.heads import Checkpoint
+from eagle.methods.autoregressive.drafter import AutoregressiveDrafter
 from tests import tiny
+from tests.scripted import with_drafter
 
 NEW = 20
 
@@ -27,9 +28,7 @@ def two_threads():
         ("openai-community/gpt2", "The capital of France is"),
     ],
 )
-def test_greedy_output_equals_transformers_with_a_trained_a_random_and_an_always_wrong_head(
-    name, text, tmp_path, monkeypatch
-):
+def test_greedy_output_equals_transformers_with_a_trained_a_random_and_an_always_wrong_head(name, text, tmp_path):
     (tmp_path / "prompts.txt").write_text(f"{text}\nName three colours.\n")
     data = DataConfig(path=str(tmp_path / "prompts.txt"), online=False, max_new_tokens=NEW)
     settings = TargetConfig(name, device="cpu")
@@ -52,13 +51,12 @@ def test_greedy_output_equals_transformers_with_a_trained_a_random_and_an_always
     decode(trained, mode="dynamic_tree", nodes=12, batch_size=2, lookup=True)
     decode(random, mode="chain")
 
-    draft = Drafter.draft
-
-    def always_wrong(*arguments):
-        tree = draft(*arguments)
-        tree.tokens[:, 1:] = 7
-        return tree
+    class AlwaysWrong(AutoregressiveDrafter):
+        def propose(self, inputs, tree, budget):
+            tree = super().propose(inputs, tree, budget)
+            tree.tokens[:, 1:] = 7
+            return tree
 
     assert all(7 not in answer for answer in expected)
-    monkeypatch.setattr(Drafter, "draft", always_wrong)
-    assert {generation.acceptance_length for generation in decode(trained, mode="chain")} == {1}
+    wrong = Engine(target, with_drafter(trained.head, AlwaysWrong))
+    assert {generation.acceptance_length for generation in decode(wrong, mode="chain")} == {1}

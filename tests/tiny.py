@@ -1,8 +1,10 @@
 """Tiny random models of the real transformers classes, and independent references to test against."""
 
+import contextlib
 import copy
 import functools
 import random
+from unittest import mock
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
@@ -96,6 +98,20 @@ def greedy(stock, prompt, count, **settings):
     tokens = torch.tensor([prompt])
     settings = {"max_new_tokens": count, "do_sample": False, "pad_token_id": 0} | settings
     return stock.generate(tokens, attention_mask=torch.ones_like(tokens), **settings)[0, len(prompt) :].tolist()
+
+
+@contextlib.contextmanager
+def passes_of(target):
+    """A list that gets, for each pass of the target, how many tokens each of its sequences had."""
+    passes = []
+    forward = target.forward
+
+    def noting(tokens, cache, metadata, taps=()):
+        passes.append(list(metadata.counts))
+        return forward(tokens, cache, metadata, taps)
+
+    with mock.patch.object(target, "forward", noting):
+        yield passes
 
 
 def answer_start(sample):

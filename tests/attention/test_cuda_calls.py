@@ -11,8 +11,9 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from eagle.attention import LayerSpec, UnrollAttention, flash, kernels
-from eagle.attention.layout import Layout
+from eagle.attention import AttentionMetadata, CacheSpans, LayerSpec, Span, UnrollAttention
+from eagle.attention.dense import dense
+from eagle.backends import flash, flash_unroll
 
 SPEC = LayerSpec(2, 8, 0.3, torch.float32, torch.device("cpu"))
 
@@ -37,42 +38,53 @@ def varlen(*arguments, scale, seqused_k=None):
     return torch.cat([part[0] for part in parts]), torch.cat([part[1] for part in parts], 1), "rng", "unused", "mask"
 
 
-def with_kvcache(q, k_cache, v_cache, *, cache_seqlens, softmax_scale, softcap, return_softmax_lse):
+def with_kvcache(q, k_cache, v_cache, *, cache_seqlens, block_table, softmax_scale, softcap, return_softmax_lse):
     """The names, shapes and checks are those in the source of flash-attn 2.7.0 and 2.8.3."""
-    assert q.stride(-1) == v_cache.stride(-1) == 1 and isinstance(softcap, float)
-    assert k_cache.shape == v_cache.shape == (len(q), k_cache.shape[1], SPEC.kv_heads, q.shape[-1])
-    assert cache_seqlens.is_contiguous() and cache_seqlens.shape == (len(q),)
-    assert (cache_seqlens.dtype, k_cache.stride(-1), return_softmax_lse) == (torch.int32, 1, True)
-    rows = zip(q, k_cache, v_cache, cache_seqlens, strict=True)
-    return map(
-        torch.stack, zip(*(definition(query, k[:n], v[:n], softmax_scale) for query, k, v, n in rows), strict=True)
-    )
+    assert q.stride(-1) == k_cache.stride(-1) == v_cache.stride(-1) == block_table.stride(-1) == 1
+    assert k_cache.shape == v_cache.shape == (len(k_cache), k_cache.shape[1], SPEC.kv_heads, q.shape[-1])
+    assert k_cache.shape[1] % 256 == 0
+    assert cache_seqlens.is_contiguous() and cache_seqlens.shape == block_table.shape[:1] == (len(q),)
+    assert cache_seqlens.dtype == block_table.dtype == torch.int32
+    assert isinstance(softcap, float) and return_softmax_lse
+    results = []
+    for query, pages, length in zip(q, block_table, cache_seqlens, strict=True):
+        keys, values = (cache[pages].flatten(0, 1)[:length] for cache in (k_cache, v_cache))
+        assert len(keys) == length
+        results.append(definition(query, keys, values, softmax_scale))
+    return map(torch.stack, zip(*results, strict=True))
 
 
 @pytest.fixture(autouse=True)
 def definitions(monkeypatch):
-    monkeypatch.setattr(flash, "aten", SimpleNamespace(_flash_attention_forward=varlen))
+    for module in (flash, flash_unroll):
+        monkeypatch.setattr(module, "aten", SimpleNamespace(_flash_attention_forward=varlen))
     monkeypatch.setitem(sys.modules, "flash_attn", SimpleNamespace(flash_attn_with_kvcache=with_kvcache))
 
 
-@pytest.mark.parametrize("prefix", [flash.cuda_prefix, flash.flash_attn_prefix])
-@pytest.mark.parametrize("nodes", [1, 3])
-def test_the_prefix_calls_merge_to_the_dense_result(prefix, nodes):
+@pytest.mark.parametrize("kernel", [flash.torch_flash_on_cuda, flash.flash_attn], ids=["torch", "flash_attn"])
+@pytest.mark.parametrize("kind", ["one token", "tree", "tree in a graph", "ragged prefill"])
+def test_the_prefix_calls_merge_to_the_dense_result(kernel, kind):
     torch.manual_seed(0)
-    siblings = torch.tensor([[1, 0, 0], [1, 1, 0], [1, 0, 1]], dtype=torch.bool)[:nodes, :nodes]
-    arguments = (
-        torch.randn(4, nodes, 6, 8),
-        *torch.randn(2, 4, 2, 16, 8),
-        Layout(torch.tensor([10, 0, 1, 5]), siblings.expand(4, -1, -1), 0, 10),
-        SPEC,
-    )
-    torch.testing.assert_close(kernels.split(prefix, *arguments), kernels.dense(*arguments))
+    places = [Span(1024, 10, 256), Span(768, 0, 256), Span(0, 1, 256), Span(256, 300, 512)]
+    spans = CacheSpans.of(places, SPEC.device)
+    siblings = torch.tensor([[[1, 0, 0], [1, 1, 0], [1, 0, 1]]] * 4, dtype=torch.bool)
+    metadata = {
+        "one token": AttentionMetadata.causal(spans, [1] * 4),
+        "tree": AttentionMetadata.masked(spans, siblings, siblings.sum(-1) - 1),
+        "tree in a graph": AttentionMetadata.masked(spans.static(3), siblings, siblings.sum(-1) - 1),
+        "ragged prefill": AttentionMetadata.causal(spans, [4, 9, 1, 2]),
+    }[kind]
+    arguments = (torch.randn(metadata.bounds[-1], 6, 8), *torch.randn(2, 2, 1280, 8), metadata, SPEC)
+    torch.testing.assert_close(kernel(*arguments), dense(*arguments))
 
 
 def test_the_packed_call_merges_to_the_dense_unroll():
     torch.manual_seed(0)
-    attend, dense = (UnrollAttention([SPEC], [0, 4, 11], dense) for dense in (False, True))
-    attend._flash.on_cpu = False
+    bounds = [0, 4, 11]
+    kernel = flash_unroll.FlashUnroll(bounds, SPEC.scale, SPEC.device)
+    kernel.on_cpu = False
+    attend = UnrollAttention(SPEC, bounds, kernel)
+    reference = UnrollAttention(SPEC, bounds)
     for _ in range(3):
         step = [torch.randn(1, 11, heads, 8) for heads in (6, 2, 2)]
-        torch.testing.assert_close(attend(*step), dense(*step))
+        torch.testing.assert_close(attend(*step), reference(*step))

@@ -9,15 +9,16 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from eagle import Engine, native
+from eagle import Engine
+from eagle.backends import cpu
 from tests import tiny
 from tests.processes import ROOT, environment
 
-if not native.AVAILABLE:
+if not cpu.SUPPORTED:
     pytest.skip("the kernels do not run on this machine", allow_module_level=True)
 
-from eagle.native.layers import PackedLinear
-from eagle.native.program import Program
+from eagle.backends.cpu.modules import PackedLinear
+from eagle.backends.cpu.program import RecordedPass
 
 SCALE = torch.linspace(-2, 2, 42)
 FUNCTIONS = {
@@ -42,7 +43,7 @@ def threads(request):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
-def test_a_packed_product_is_exact_and_a_rows_result_ignores_its_neighbours(dtype, threads):
+def test_a_packed_product_is_exact_and_a_tokens_result_ignores_its_neighbours(dtype, threads):
     rng = random.Random(0)
     torch.manual_seed(0)
     for _ in range(12):
@@ -59,7 +60,7 @@ def test_a_packed_product_is_exact_and_a_rows_result_ignores_its_neighbours(dtyp
 
 
 def test_a_packed_product_refuses_an_input_that_it_would_read_past():
-    with pytest.raises(ValueError, match="8 fp32 inputs"):
+    with pytest.raises(RuntimeError, match="8 fp32 inputs"):
         PackedLinear(torch.ones(4, 8), None)(torch.ones(2, 7))
 
 
@@ -67,16 +68,16 @@ def test_a_packed_product_refuses_an_input_that_it_would_read_past():
 def test_a_function_recorded_on_one_token_serves_any_number(name, threads):
     torch.manual_seed(0)
     function = FUNCTIONS[name]
-    program = Program(lambda _, x: [function(x)], [torch.ones(1, 1, 42)])
+    program = RecordedPass(lambda _, x: [function(x)], [torch.ones(1, 1, 42)])
     for tokens in (1, 7):
         x = torch.randn(1, tokens, 42) * 3
-        torch.testing.assert_close(program(None, x)[0], function(x), atol=3e-6, rtol=3e-6)
+        torch.testing.assert_close(program(None, None, [x])[0], function(x), atol=3e-6, rtol=3e-6)
 
 
 @pytest.mark.parametrize("name", ["rms norm", "gated", "gelu"])
 def test_nan_stays_nan(name):
-    program = Program(lambda _, x: [FUNCTIONS[name](x)], [torch.ones(1, 1, 42)])
-    assert program(None, torch.full((1, 1, 42), torch.nan))[0].isnan().all()
+    program = RecordedPass(lambda _, x: [FUNCTIONS[name](x)], [torch.ones(1, 1, 42)])
+    assert program(None, None, [torch.full((1, 1, 42), torch.nan)])[0].isnan().all()
 
 
 @pytest.mark.parametrize(
@@ -93,13 +94,13 @@ def test_nan_stays_nan(name):
 def test_what_no_step_can_do_is_refused(function, message):
     layer = PackedLinear(torch.eye(8), None)
     with pytest.raises(NotImplementedError, match=message):
-        Program(lambda _, x: [function(layer(x))], [torch.ones(1, 1, 8)])
+        RecordedPass(lambda _, x: [function(layer(x))], [torch.ones(1, 1, 8)])
 
 
 def test_a_model_that_cannot_be_recorded_runs_from_python_and_its_report_says_so():
     stock = tiny.model(num_hidden_layers=2, hidden_act="mish")
     engine = Engine(tiny.target(stock, pack=True))
-    assert engine.target.tuning == ["packed 32-bit weights"]
+    assert engine.target.backend.describe() == ["packed 32-bit weights"]
     assert engine.generate([1, 2, 3], max_new_tokens=8).token_ids == tiny.greedy(stock, [1, 2, 3], 8)
 
 
@@ -107,16 +108,16 @@ def test_the_kernels_compile_with_no_folder_to_cache_in_and_for_avx2_give_the_sa
     """Two things in one test, since each needs the kernels compiled afresh, which is slow."""
     shutil.copytree(ROOT / "eagle", tmp_path / "eagle", ignore=shutil.ignore_patterns("__pycache__"))
     # Not even root can make a folder where a file is.
-    blocked = tmp_path / "eagle" / "native" / "__pycache__"
+    blocked = tmp_path / "eagle" / "backends" / "cpu" / "__pycache__"
     blocked.touch()
     code = """if True:
         from eagle import Engine
-        from eagle.native.simd import LANES
+        from eagle.backends.cpu.simd import LANES
         from tests import tiny
         stock = tiny.model(num_hidden_layers=2).bfloat16().float()
         target, prompts = tiny.target(stock, pack=True), tiny.prompts(3, longest=120)
         found = Engine(target, tiny.head(target)).generate(prompts, mode="static_tree", batch_size=3, max_new_tokens=12)
-        assert LANES == 8 and target.speed.recorded
+        assert LANES == 8 and target.backend.tuning.recorded
         assert [g.token_ids for g in found] == [tiny.greedy(stock, prompt, 12) for prompt in prompts]
     """
     folders = dict.fromkeys(["HOME", "XDG_CACHE_HOME", "NUMBA_CACHE_DIR"], str(blocked))
@@ -131,7 +132,7 @@ def test_torchs_default_dtype_does_not_change_what_the_kernels_write_to():
     torch.set_default_dtype(torch.bfloat16)
     try:
         layer = PackedLinear(weight, None)
-        (found,) = Program(lambda _, x: [layer(x).relu() * x[..., :1]], [x[:, :1]])(None, x)
+        (found,) = RecordedPass(lambda _, x: [layer(x).relu() * x[..., :1]], [x[:, :1]])(None, None, [x])
     finally:
         torch.set_default_dtype(torch.float32)
     torch.testing.assert_close(found, (x @ weight.T).relu() * x[..., :1])

@@ -9,12 +9,15 @@ import torch
 from safetensors.torch import load_file
 
 from eagle import Engine
+from eagle.checkpoints import save_head
 from eagle.decoding import planner
-from eagle.decoding.batch import Batch
-from eagle.decoding.costs import Costs
-from eagle.decoding.shapes import EAGLE1_PATHS, StaticTree
-from eagle.heads import save_head
+from eagle.decoding.costs import RoundCosts
+from eagle.decoding.policy import SizePolicy
+from eagle.decoding.prefixes import PrefixCache
+from eagle.decoding.shapes import EAGLE1_PATHS, PLAIN
+from eagle.methods.autoregressive.drafter import AutoregressiveDrafter
 from tests import paper, tiny
+from tests.scripted import with_drafter
 
 
 @pytest.fixture(scope="module", params=["eagle1", "eagle3"])
@@ -34,11 +37,11 @@ def pair(request, stock, target, tmp_path_factory):
 
 
 def drafts(engine, prompts, **settings):
-    """For each round: the row's tokens before it, and the set of paths that it drafted."""
+    """For each round: the sequence's tokens before it, and the set of paths that it drafted."""
     for update in engine.stream(prompts, max_new_tokens=9, **settings):
         if update.tree and len(update.generation.token_ids) <= 3:  # later, the length limit shrinks the draft
             tree, tokens = update.tree, update.generation.prompt_ids + update.generation.token_ids
-            paths = {tuple(tree.tokens[update.slot][line][1:].tolist()) for line in tree.visible[update.slot]}
+            paths = {tuple(tree.tokens[update.tree_index][line][1:].tolist()) for line in tree.mask[update.tree_index]}
             yield tokens[: -len(update.token_ids)], paths - {()}
 
 
@@ -85,11 +88,9 @@ def test_lookup_proposes_what_followed_the_longest_match_and_is_counted_apart(st
 
 def with_costs(monkeypatch, node, level):
     """A machine on which a pass takes 1 + `node` for each token, and a level of the head takes `level`."""
-    costs = Costs.__new__(Costs)
-    costs.sizes = np.array([1, 2, 3, 4])
-    costs.passes, costs.levels = 1 + node * costs.sizes, np.array([level, level])
-    costs.per_node = costs.per_read = costs.head_share = costs.waking = 0
-    monkeypatch.setattr(planner, "Costs", lambda *_: costs)
+    tokens = np.array([1, 2, 3, 4])
+    costs = RoundCosts(tokens, 1 + node * tokens, narrow_level=level, wide_level=level)
+    monkeypatch.setattr(planner, "measure_costs", lambda *_: costs)
 
 
 def auto_rounds(target, head, **settings):
@@ -109,26 +110,59 @@ def test_auto_drafts_less_as_nodes_cost_more_or_the_batch_grows(target, trained_
     assert sizes[3] < 0.05
 
 
+def counting_drafts(head):
+    """The head, and a list that gets an entry whenever it drafts."""
+    drafts = []
+
+    class Counting(AutoregressiveDrafter):
+        def propose(self, inputs, tree, budget):
+            drafts.append(tree)
+            return super().propose(inputs, tree, budget)
+
+    return with_drafter(head, Counting), drafts
+
+
 def test_auto_stops_running_a_useless_head(target, monkeypatch):
     with_costs(monkeypatch, node=0.05, level=0.1)
-    calls, draft = [], Batch.round
-    monkeypatch.setattr(Batch, "round", lambda self, rows: calls.append(self.shape.pace.resting) or draft(self, rows))
-    rounds = auto_rounds(target, tiny.head(target))
+    head, drafts = counting_drafts(tiny.head(target))
+    rounds = auto_rounds(target, head)
     assert np.mean([r.drafted for r in rounds]) < 0.2
-    assert np.mean(np.array(calls) > 0) > 0.9
+    assert 0 < len(drafts) < 0.1 * len(rounds)
 
 
-def test_a_head_that_has_rested_drafts_as_if_it_had_not(pair, monkeypatch):
+def test_a_prefix_is_reused_while_drafting_is_paused(stock, target, monkeypatch):
+    with_costs(monkeypatch, node=0.5, level=0.5)
+    head, drafts = counting_drafts(tiny.head(target))
+    engine = Engine(target, head)
+    prefixes = PrefixCache(1000)
+    first = list(range(40))
+    engine.generate([1, 2, 3], max_new_tokens=12)
+    assert engine.planner.scheduler(engine.settings).runner.policy.paused
+    engine.generate(first, max_new_tokens=2, prefixes=prefixes)
+
+    drafts.clear()
+    with tiny.passes_of(target) as passes:
+        found = engine.generate([*first, 7, 8], max_new_tokens=80, prefixes=prefixes)
+    assert passes[0] == [2]
+    assert found.token_ids == tiny.greedy(stock, [*first, 7, 8], 80)
+    assert drafts  # the pause has ended, and the head has caught up on the reused part
+
+
+def test_a_head_that_was_paused_drafts_as_if_it_had_not_been(pair, monkeypatch):
     engine, _ = pair
     prompts, settings = [list(range(70)), [5, 6]], {"mode": "chain", "batch_size": 2, "max_new_tokens": 50}
 
     def chains():
         updates = (update for update in engine.stream(prompts, **settings) if update.tree and update.tree.size == 4)
-        return {(u.index, u.generation.rounds[-1].context): u.tree.tokens[u.slot].tolist() for u in updates}
+        return {(u.index, u.generation.rounds[-1].context): u.tree.tokens[u.tree_index].tolist() for u in updates}
 
     expected = chains()
-    monkeypatch.setattr(StaticTree, "resting", True)
-    monkeypatch.setattr(StaticTree, "begin", lambda self, rows: self.depth * (rows[0].room < 10))
+
+    def late_drafts(policy, sequences):
+        return policy.largest if sequences[0].tokens_left < 10 else PLAIN
+
+    monkeypatch.setattr(SizePolicy, "paused", True)
+    monkeypatch.setattr(SizePolicy, "plan", late_drafts)
     found = chains()
     common = found.keys() & expected.keys()
     assert len(common) > 6

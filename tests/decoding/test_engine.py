@@ -7,12 +7,9 @@ import pytest
 import torch
 
 from eagle import DecodeConfig, Engine
-from eagle.attention import KVCache
-from eagle.decoding.drafter import Drafter
-from eagle.decoding.prefixes import Prefixes
-from eagle.decoding.sequence import Row
-from eagle.decoding.tree import Tree
+from eagle.decoding import Sequence, Tree
 from tests import tiny
+from tests.scripted import scripted_engine
 
 MODES = [
     {"mode": "plain"},
@@ -40,29 +37,8 @@ def cases(stock, target):
     return prompts, [tiny.greedy(stock, prompt, NEW) for prompt in prompts]
 
 
-def script(monkeypatch, cases, right):
-    """Make every draft the true continuation where `right(level)` says so, and wrong elsewhere."""
-    truths = [prompt + answer for prompt, answer in zip(*cases, strict=True)]
-
-    take, rows = Drafter.take, []
-
-    def noting_rows(self, taken, *arguments):
-        rows[:] = taken
-        return take(self, taken, *arguments)
-
-    def draft(self, backlog, tree, shape, depth, sampler):
-        self.read(backlog)
-        parent = tree.parents
-        for level in range(depth):
-            true = torch.tensor([[(truths[row.index] + [0] * 9)[len(row.tokens) + level]] for row in rows])
-            second = true if right(level) else (true + 2) % 256
-            # The true token is the second sibling, so the accepted path is never already in place.
-            tree = tree.extend(torch.cat([(true + 1) % 256, second], 1), parent.repeat(1, 2), torch.ones(len(rows), 2))
-            parent = torch.full_like(parent, tree.size - 1)
-        return tree
-
-    monkeypatch.setattr(Drafter, "take", noting_rows)
-    monkeypatch.setattr(Drafter, "draft", draft)
+def script(engine, cases, right):
+    return scripted_engine(engine, [prompt + answer for prompt, answer in zip(*cases, strict=True)], right)
 
 
 @pytest.mark.parametrize("batch_size", [1, 16])
@@ -89,8 +65,8 @@ def test_random_heads_change_nothing_on_any_kernel(stock, cases, kernel, setting
 
 
 @pytest.mark.parametrize("right", [True, False])
-def test_perfect_and_always_wrong_drafts_change_nothing(engine, cases, monkeypatch, right):
-    script(monkeypatch, cases, lambda _: right)
+def test_perfect_and_always_wrong_drafts_change_nothing(engine, cases, right):
+    engine = script(engine, cases, lambda _: right)
     found = engine.generate(cases[0], mode="chain", depth=5, batch_size=3)
     assert [generation.token_ids for generation in found] == cases[1]
     assert {round_.accepted for generation in found for round_ in generation.rounds[:-1]} == {5 if right else 0}
@@ -112,35 +88,36 @@ def test_random_trees_lengths_and_batches_change_nothing(engine, cases, seed):
 
 @pytest.mark.parametrize("scripted", [True, False])
 @torch.inference_mode()
-def test_after_any_round_both_caches_equal_ones_rebuilt_from_scratch(engine, target, cases, monkeypatch, scripted):
-    rng, accepted = random.Random(0), set()
+def test_after_any_round_both_caches_equal_ones_rebuilt_from_scratch(engine, target, cases, scripted):
+    rng = random.Random(0)
     if scripted:
-        script(monkeypatch, cases, lambda _: rng.random() < 0.8)
+        engine = script(engine, cases, lambda _: rng.random() < 0.8)
     decode = DecodeConfig(mode="dynamic_tree", depth=3, nodes=12, batch_size=3, prefill_chunk=9, max_new_tokens=NEW)
-    scheduler = engine.scheduler(decode)
-    scheduler.waiting.extend(Row(index, prompt, decode, 0, target) for index, prompt in enumerate(cases[0][:6]))
+    scheduler = engine.planner.scheduler(decode)
+    for index, prompt in enumerate(cases[0][:6]):
+        scheduler.add(Sequence(index, prompt, decode, 0, target))
+    pool = scheduler.runner.pool
+    accepted = set()
     while scheduler.busy:
         accepted |= {len(update.token_ids) - 1 for update in scheduler.step()}
-        batch = scheduler.batch
-        for slot, row in enumerate(batch.rows):
-            if not row.generation.token_ids:
+        for sequence in scheduler.running:
+            if sequence.in_prefill:
                 continue
-            cache, drafter, fresh = (
-                KVCache(target.specs),
-                Drafter(batch.drafter.head),
-                Row(0, row.tokens, decode, 0, target),
-            )
-            fresh.unread = [target.prefill(cache, 0, row.tokens[:-1], batch.taps)[1]]
-            drafter.read(drafter.take([fresh]))
-            read = batch.drafter.cache.lengths[slot]
-            assert batch.cache.lengths[slot] == len(row.tokens) - 1 == read + sum(map(len, row.unread))
+            # The same text as a prompt, which both models read in one pass.
+            fresh = Sequence(0, sequence.tokens, decode, 0, target)
+            runner = engine.planner.scheduler(replace(decode, prefill_chunk=512)).runner
+            runner.add(fresh)
+            runner.prefill({fresh: len(fresh.tokens)})
+
+            progress = scheduler.runner.head_drafter.progress[sequence]
+            pending = sum(map(len, progress.pending))
+            assert sequence.num_cached == len(sequence.tokens) - 1 == progress.num_cached + pending
             for used, rebuilt, length in (
-                (batch.cache, cache, len(row.tokens) - 1),
-                (batch.drafter.cache, drafter.cache, read),
+                (pool.target_cache, runner.pool.target_cache, sequence.num_cached),
+                (pool.head_cache, runner.pool.head_cache, progress.num_cached),
             ):
-                torch.testing.assert_close(
-                    used.copy_out(slot, length), rebuilt.copy_out(0, length), atol=1e-4, rtol=1e-4
-                )
+                found = used.read(sequence.extent.start, length)
+                torch.testing.assert_close(found, rebuilt.read(fresh.extent.start, length), atol=1e-4, rtol=1e-4)
     assert {0, 2, 3} <= accepted
 
 
@@ -163,7 +140,7 @@ def test_repetition_penalty_equals_transformers(stock, engine, cases, mode):
 
 
 def test_an_end_token_inside_an_accepted_draft_cuts_there(engine, cases, monkeypatch):
-    script(monkeypatch, cases, lambda _: True)
+    engine = script(engine, cases, lambda _: True)
     answer = cases[1][0]
     assert answer[3] not in answer[:3]
     # The drafts also offer (token + 1) as a sibling, which is rejected: as an end token it must stop nothing.
@@ -239,54 +216,7 @@ def test_malformed_trees_and_settings_are_refused(engine, settings, message):
         engine.generate("hello", mode="static_tree", **settings)
 
 
-def test_finished_rows_are_replaced_and_a_long_prefill_stalls_nobody(engine, target):
-    decode = DecodeConfig(mode="plain", batch_size=2, prefill_chunk=8)
-    scheduler = engine.scheduler(decode)
-    lengths = [(4, 30), (4, 2), (64, 2)]
-    scheduler.waiting.extend(
-        Row(i, [7] * n, replace(decode, max_new_tokens=new), 0, target) for i, (n, new) in enumerate(lengths)
-    )
-    steps = []
-    while scheduler.busy:
-        steps.append({update.index for update in scheduler.step()})
-    assert all(0 in step for step in steps)
-    first, last = (
-        max(i for i, step in enumerate(steps) if 1 in step),
-        min(i for i, step in enumerate(steps) if 2 in step),
-    )
-    assert last - first == 64 // 8
-    assert last < len(steps) - 1
-
-
-def test_cancelling_a_row_leaves_the_others_alone(engine, target, cases):
-    decode = DecodeConfig(mode="chain", batch_size=4, prefill_chunk=16, max_new_tokens=NEW)
-    scheduler, rows = engine.scheduler(decode), [Row(i, p, decode, 0, target) for i, p in enumerate(cases[0][:8])]
-    scheduler.waiting.extend(rows)
-    for gone in (0, 2, 7, 3):
-        scheduler.step()
-        scheduler.cancel(rows[gone])
-    while scheduler.busy:
-        scheduler.step()
-    assert [rows[i].generation.token_ids for i in (1, 4, 5, 6)] == [cases[1][i] for i in (1, 4, 5, 6)]
-
-
-@pytest.mark.parametrize("mode", ["plain", "chain"])
-def test_kept_prefixes_skip_prefill_and_change_nothing(stock, engine, cases, monkeypatch, mode):
-    prefixes, fed, prefill = Prefixes(1000), [], engine.target.prefill
-    monkeypatch.setattr(
-        engine.target,
-        "prefill",
-        lambda cache, row, tokens, taps: fed.append(len(tokens)) or prefill(cache, row, tokens, taps),
-    )
-    first = cases[0][19]
-    for prompt in (first, [*first, 1, 2, 3], first[:9]):
-        found, fresh = engine.generate(prompt, mode=mode, prefixes=prefixes), engine.generate(prompt, mode=mode)
-        assert found.token_ids == tiny.greedy(stock, prompt, NEW)
-        assert found.rounds == fresh.rounds
-    assert fed[::2] == [len(first), 4, 1]
-
-
-def test_a_row_that_went_non_finite_does_not_spoil_the_next_in_its_place(stock):
+def test_a_sequence_that_went_non_finite_does_not_spoil_the_next_in_its_place(stock):
     broken = tiny.model()
     broken.model.embed_tokens.weight.data[263] = torch.nan
     prompts = [[263] * 20, list(range(40)), [1, 2, 3]]

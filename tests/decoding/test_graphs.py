@@ -5,26 +5,26 @@ Python numbers and tensor addresses that it first saw, and it may neither read a
 """
 
 from dataclasses import replace
-from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from eagle import Engine
-from eagle.attention import KVCache
-from eagle.decoding import batch, ladder, sampling
-from eagle.decoding.graphs import Graphs
-from eagle.target import packing
-from eagle.target.speed import reads_on_host
+from eagle.backends import packing
+from eagle.backends.cuda.graphs import Graphs
+from eagle.backends.cuda.host_reads import reads_on_host
+from eagle.decoding import planner, sampling
+from eagle.decoding.costs import RoundCosts
 from tests import tiny
 
 NEW = 14
 
 
 @pytest.fixture
-def captures(monkeypatch):
+def captures(monkeypatch, caplog):
     captured = []
 
     def capture(self, function):
@@ -43,7 +43,8 @@ def captures(monkeypatch):
 
     monkeypatch.setattr(Graphs, "_capture", capture)
     monkeypatch.setattr(sampling, "HOST", "none")
-    return captured
+    yield captured
+    assert not [record for record in caplog.get_records("call") if "runs without" in record.getMessage()]
 
 
 @pytest.fixture(scope="module")
@@ -54,8 +55,8 @@ def small():
 
 def engines(stock, kernel="torch_flash", **head):
     eager, graphed = (tiny.target(stock, kernel=kernel) for _ in range(2))
-    graphed.tune()
-    graphed.speed = replace(graphed.speed, graphs=True)
+    graphed.prepare()
+    graphed.backend.tuning = replace(graphed.backend.tuning, graphs=True)
     return [Engine(target, tiny.head(target, **head)) for target in (eager, graphed)]
 
 
@@ -90,38 +91,56 @@ def test_replayed_rounds_draft_and_write_what_eager_ones_do(small, captures, ker
     assert 1 <= len(captures) <= 3
 
 
-def test_graphs_outlive_a_call_even_an_abandoned_one_but_not_their_cache(small, captures, monkeypatch):
+def test_graphs_outlive_a_call_even_an_abandoned_one_but_not_their_cache(small, captures):
     _, engine = engines(small)
     settings = {"mode": "chain", "depth": 1}
     stream = engine.stream([1, 2, 3, 4], max_new_tokens=8, **settings)
     next(stream), next(stream), stream.close()
     assert engine.generate([5, 4], max_new_tokens=8, **settings).token_ids == tiny.greedy(small, [5, 4], 8)
     assert len(captures) == 1
-    monkeypatch.setattr(batch, "PREALLOCATED", 0)
     prompt = [n % 5 for n in range(55)]
-    assert engine.generate(prompt, max_new_tokens=90, **settings).token_ids == tiny.greedy(small, prompt, 90)
+    assert engine.generate(prompt, max_new_tokens=260, **settings).token_ids == tiny.greedy(small, prompt, 260)
     assert len(captures) > 1
 
 
-def test_auto_changes_trees_between_rounds_without_changing_the_text(small, captures):
+def test_auto_measures_its_costs_in_graphs_and_keeps_the_text(small, captures):
     _, engine = engines(small)
     found = engine.generate([1, 2, 3], depth=2, branches=2, nodes=4, max_new_tokens=60)
     assert found.token_ids == tiny.greedy(small, [1, 2, 3], 60)
-    assert {1, 3} <= {round_.drafted for round_ in found.rounds}
+    assert 3 in {round_.drafted for round_ in found.rounds}
 
 
-@pytest.mark.parametrize(("node", "best"), [(0.0, 60), (0.05, 8), (9.0, 1)])
-def test_the_ladder_settles_on_the_tree_that_gives_most_tokens_a_second(monkeypatch, node, best):
-    won = {1: 1, 2: 2, 4: 3, 8: 4, 16: 5, 32: 6, 60: 7}
-    clock, shape, used = [0.0], ladder.Ladder(ladder.Record(), 8, 10, 60), []
-    monkeypatch.setattr(ladder, "time", SimpleNamespace(perf_counter=lambda: clock[0]))
-    for _ in range(200):
-        shape.begin([SimpleNamespace(settings=SimpleNamespace(temperature=0))])
-        clock[0] += 1 + node * shape.nodes**1.2 + 100 * (shape.nodes not in used)  # a first round captures its graph
-        used.append(shape.nodes)
-        shape.learn([SimpleNamespace(token_ids=[0] * won[shape.nodes])])
-    assert best == max(won, key=lambda size: won[size] / (1 + node * size**1.2))
-    assert used[100:].count(best) > 85
+def test_in_graphs_auto_settles_on_smaller_trees_as_nodes_cost_more(target, trained_head, monkeypatch):
+    """The choice does not depend on capturing, so each round is simply run."""
+    monkeypatch.setattr(Graphs, "run", lambda self, key, function, inputs: function(inputs))
+    engine = Engine(target, trained_head)
+    monkeypatch.setattr(target.backend, "tuning", replace(target.backend.tuning, graphs=True))
+    prompts = [f"question {n}" for n in range(8)]
+    expected = [generation.token_ids for generation in engine.generate(prompts, mode="plain", max_new_tokens=30)]
+    tokens = np.array([1, 2, 3, 4])
+    usual_sizes = []
+    for node in (0.0, 0.01, 9.0):
+        costs = RoundCosts(tokens, 1 + node * tokens, narrow_level=0.001, wide_level=0.001)
+        monkeypatch.setattr(planner, "measure_costs", lambda *_, costs=costs: costs)
+        found = Engine(target, trained_head).generate(prompts, max_new_tokens=30)
+        assert [generation.token_ids for generation in found] == expected
+        sizes = [round_.drafted + 1 for generation in found for round_ in generation.rounds]
+        assert set(sizes) <= {1, 2, 4, 8, 16, 32, 60}
+        usual_sizes.append(np.median(sizes))
+    assert usual_sizes[0] == 60
+    assert 2 <= usual_sizes[1] <= 32
+    assert usual_sizes[2] == 1
+
+
+def test_a_round_that_cannot_be_captured_runs_eagerly_and_says_so(small, monkeypatch, caplog):
+    def capture(self, function):
+        function()
+        raise RuntimeError("operation not permitted when stream is capturing")
+
+    monkeypatch.setattr(Graphs, "_capture", capture)
+    _, engine = engines(small)
+    assert engine.generate([1, 2], mode="chain", max_new_tokens=NEW).token_ids == tiny.greedy(small, [1, 2], NEW)
+    assert caplog.text.count("Decoding runs without CUDA graphs, which is slower: operation not permitted") == 1
 
 
 @pytest.mark.parametrize(
@@ -130,7 +149,7 @@ def test_the_ladder_settles_on_the_tree_that_gives_most_tokens_a_second(monkeypa
 )
 def test_a_model_that_reads_its_own_results_is_found_out(changes, reads):
     target = tiny.target(tiny.model(num_hidden_layers=1, **changes), kernel="torch_flash")
-    assert reads_on_host(lambda: target.prefill(KVCache(target.specs), 0, [1, 2])) == reads
+    assert reads_on_host(lambda: target.backend.run_examples((), 2)) == reads
 
 
 def test_graphs_are_refused_without_a_gpu(stock):
@@ -141,11 +160,11 @@ def test_graphs_are_refused_without_a_gpu(stock):
 @pytest.mark.parametrize("gpu_layers", [True, False])
 def test_compiled_layers_give_the_same_tokens_and_never_recompile(monkeypatch, gpu_layers):
     if gpu_layers:
-        monkeypatch.setattr("eagle.native.layers.PackedLinear", lambda w, b, _: packing._plain_linear(w, b))
+        monkeypatch.setattr("eagle.backends.cpu.modules.PackedLinear", lambda w, b, _: packing.plain_linear(w, b))
     stock = tiny.model("qwen2", num_hidden_layers=2)
     target = tiny.target(stock, kernel="torch_flash", pack=True, compile=True)
     engine, prompts = Engine(target, tiny.head(target) if gpu_layers else None), tiny.prompts(3)
-    assert "compiled layers" in target.tuning
+    assert "compiled layers" in target.backend.describe()
     with torch.compiler.set_stance("fail_on_recompile"):
         found = engine.generate(prompts, mode="static_tree" if gpu_layers else "plain", batch_size=2, max_new_tokens=8)
     assert [g.token_ids for g in found] == [tiny.greedy(stock, prompt, 8) for prompt in prompts]

@@ -13,8 +13,9 @@ from transformers import (
 )
 
 from eagle import DecodeConfig, Engine
-from eagle.decoding.sampling import Sampler, gumbel
-from eagle.decoding.sequence import Row
+from eagle.decoding.noise import gumbel
+from eagle.decoding.sampling import Sampler
+from eagle.decoding.sequence import Sequence
 from eagle.decoding.tree import Tree
 from tests import tiny
 
@@ -106,17 +107,17 @@ def test_a_seed_gives_one_text_whatever_the_draft_or_batch(target, trained_head)
     assert len({tuple(text) for text in expected + texts(8, mode="plain")}) == 10
 
 
-def test_rows_with_different_settings_share_a_batch(target):
+def test_sequences_with_different_settings_share_a_batch(target):
     """Also covers a nucleus of thousands of tokens, which the first look at the logits does not reach."""
     torch.manual_seed(0)
     logits, tokens = torch.randn(1, 3000) * 1.5, torch.tensor([[3, 4]])
     settings = [{"temperature": 0.0}, *FILTERS, {"temperature": 0.3, "top_k": 2}, {"temperature": 1e-45}]
     for seed in range(20):
-        rows = [Row(0, tokens[0].tolist(), DecodeConfig(**chosen), seed, target) for chosen in settings]
-        tree = Tree.root(tokens[:, -1].repeat(len(rows)))
+        sequences = [Sequence(0, tokens[0].tolist(), DecodeConfig(**chosen), seed, target) for chosen in settings]
+        tree = Tree.root(tokens[:, -1].repeat(len(sequences)))
         found = (
-            Sampler.of(rows, SimpleNamespace(device=target.device, vocab_size=3000))
-            .choose(logits.expand(len(rows), 1, -1), tree)[:, 0]
+            Sampler.of(sequences, SimpleNamespace(device=target.device, vocab_size=3000))
+            .choose(logits.expand(len(sequences), 1, -1), tree)[:, 0]
             .tolist()
         )
         noise = gumbel(torch.tensor([seed]), torch.tensor([2]), torch.arange(3000))

@@ -3,19 +3,19 @@ import random
 import pytest
 
 from eagle import DecodeConfig, Engine
-from eagle.decoding.sequence import Row
+from eagle.decoding.sequence import Sequence
 from eagle.decoding.tree import HEAD
 from tests import tiny
 
 
 def streamed(target, text, block, **settings):
-    """Feed a row the text's bytes in blocks, as accepted drafts would. Returns the pieces and the generation."""
-    tokens, row = [*target.chat.encode(text), tiny.END], Row(0, [5], DecodeConfig(**settings), 0, target)
+    """Feed a sequence the text's bytes in blocks, as accepted drafts would. Returns the pieces and the generation."""
+    tokens, sequence = [*target.chat.encode(text), tiny.END], Sequence(0, [5], DecodeConfig(**settings), 0, target)
     pieces = []
-    while not row.generation.finish_reason:
-        at = len(row.generation.token_ids)
-        pieces.append(row.emit(tokens[at : at + block], [HEAD] * block, block).text)
-    return pieces, row.generation
+    while not sequence.generation.finish_reason:
+        at = len(sequence.generation.token_ids)
+        pieces.append(sequence.emit(tokens[at : at + block], [HEAD] * block, block).text)
+    return pieces, sequence.generation
 
 
 @pytest.mark.parametrize("block", [1, 2, 5])

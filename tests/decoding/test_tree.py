@@ -42,7 +42,7 @@ def test_acceptance_finds_the_longest_path_that_the_target_would_write(seed):
         right = [p for p in paths if all(tree.tokens[row, b] == choices[row, a] for a, b in pairwise(p))]
         assert found[row, : counts[row]].tolist() in right
         assert counts[row] == max(map(len, right))
-        assert [line.nonzero()[:, 0].tolist() for line in tree.visible[row]] == paths
+        assert [line.nonzero()[:, 0].tolist() for line in tree.mask[row]] == paths
 
 
 @pytest.mark.parametrize("seed", range(20))

@@ -1,5 +1,6 @@
 """Each family, as a tiny random model of its real class: capture, train, then tree decoding."""
 
+from dataclasses import replace
 from functools import partial
 from unittest import mock
 
@@ -8,10 +9,10 @@ import torch
 from transformers import AutoConfig, T5Config
 from transformers.masking_utils import create_causal_mask
 
-from eagle import DataConfig, Engine, HeadConfig, TargetConfig, TrainConfig, native, train
-from eagle.attention import KVCache
+from eagle import DataConfig, Engine, HeadConfig, TargetConfig, TrainConfig, train
+from eagle.backends import cpu
+from eagle.checkpoints import Checkpoint
 from eagle.data.store import Store
-from eagle.heads import Checkpoint
 from eagle.target import Target, bridge, load_target
 from tests import tiny
 
@@ -63,7 +64,7 @@ def test_a_head_trains_and_tree_decoding_equals_generate(name, tmp_path):
     found = engine.generate(prompts, mode="dynamic_tree", nodes=16, depth=4, batch_size=3, max_new_tokens=20)
     assert [generation.token_ids for generation in found] == [tiny.greedy(stock, prompt, 20) for prompt in prompts]
     assert found[0].acceptance_length > 1.3
-    assert target.speed.recorded == (native.AVAILABLE and name not in ("mixtral", "qwen2_moe"))
+    assert target.backend.tuning.recorded == (cpu.SUPPORTED and name not in ("mixtral", "qwen2_moe"))
 
 
 @pytest.mark.parametrize(
@@ -164,9 +165,12 @@ def test_decoding_stops_at_the_end_token_of_the_tokenizer_or_of_the_generation_c
 def test_the_load_time_check_catches_a_pass_that_is_silently_wrong(monkeypatch):
     stock = tiny.model("qwen2_moe", num_hidden_layers=4, **FAMILIES["qwen2_moe"][1])
     connect = bridge.connect
-    monkeypatch.setattr(
-        bridge, "connect", lambda *given: [type(s)(**vars(s) | {"window": None}) for s in connect(*given)]
-    )
+
+    def without_windows(*given):
+        specs, layers = connect(*given)
+        return [replace(spec, window=None) for spec in specs], layers
+
+    monkeypatch.setattr(bridge, "connect", without_windows)
     with pytest.raises(ValueError, match="differ from its own forward pass"):
         tiny.target(stock)
 
@@ -198,7 +202,7 @@ def test_encoder_decoders_and_quantised_models_are_refused_before_any_weights_ar
         (YARN | {"original_max_position_embeddings": 512}, 2048),
     ],
 )
-def test_the_context_ends_where_rotary_would_start_to_depend_on_other_rows(rotary, limit):
+def test_the_context_ends_where_rotary_would_start_to_depend_on_other_sequences(rotary, limit):
     assert (
         tiny.target(tiny.model(num_hidden_layers=1, rope_parameters={"rope_theta": 1e4} | rotary)).max_positions
         == limit
@@ -210,17 +214,17 @@ def test_weights_are_packed_in_16_bits_only_where_that_changes_nothing(rounded, 
     stock = tiny.model(num_hidden_layers=2).to(rounded).float()
     stock.model.rotary_emb = tiny.model(num_hidden_layers=2).model.rotary_emb
     target = tiny.target(stock, pack=True)
-    target.tune()
-    if not target.tuning:
+    target.prepare()
+    if not target.backend.describe():
         pytest.skip("this CPU has no packed kernels")
-    assert target.tuning == [f"packed {bits}-bit weights", "recorded passes"]
-    found = target.logits(target.prefill(KVCache(target.specs), 0, list(range(9)))[0])
+    assert target.backend.describe() == [f"packed {bits}-bit weights", "recorded passes"]
+    found = target.logits(target.read(list(range(9)), [target.final_tap])[1])
     torch.testing.assert_close(found, stock(torch.arange(9)[None]).logits[0], atol=2e-5, rtol=0)
 
 
 def test_a_16_bit_target_decodes_with_an_fp32_head(trained):
     engine = Engine.from_pretrained(trained, TargetConfig(dtype="bfloat16", device="cpu"))
-    assert engine.head.dtype == torch.bfloat16
+    assert engine.prepared_head.module.dtype == torch.bfloat16
     found = engine.generate(["a", "b", "c", "d", "e"], mode="chain", max_new_tokens=24)
     assert sum(round_.head for generation in found for round_ in generation.rounds) > 5
 
