@@ -5,13 +5,13 @@ python experiments/draft_sizes.py runs/demo/head --prompts mt_bench.jsonl
 
 import argparse
 import time
-from collections import Counter
+from dataclasses import dataclass, field
 from typing import Any
 
 from eagle import Engine, PromptsConfig
-from eagle.decoding import acceptance_length
+from eagle.decoding import Round, acceptance_length
 from eagle.evaluation.prompts import Prompts
-from eagle.heads import new_head
+from eagle.methods import new_head
 
 
 def tree(depth: int, nodes: int) -> dict[str, Any]:
@@ -22,11 +22,58 @@ def chain(depth: int) -> dict[str, Any]:
     return {"mode": "chain", "depth": depth}
 
 
-FIXED = {
+FIXED = {  # the drafts to try at each batch size
     1: [chain(2), chain(3), chain(5), tree(3, 6), tree(4, 8), tree(5, 12)],
     4: [chain(1), chain(2), chain(3), tree(2, 4)],
     16: [chain(1), chain(2)],
 }
+
+
+@dataclass
+class Run:
+    """One engine with one setting, and its totals so far."""
+
+    engine: Engine
+    settings: dict[str, Any]
+    tokens: int = 0
+    seconds: float = 0.0
+    rounds: list[Round] = field(default_factory=list)
+
+    @property
+    def rate(self) -> float:
+        return self.tokens / self.seconds
+
+    def decode(self, prompts: list[Any], batch_size: int) -> None:
+        start = time.perf_counter()
+        generations = self.engine.generate(prompts, batch_size=batch_size, **self.settings)
+        self.seconds += time.perf_counter() - start
+        for generation in generations:
+            self.tokens += len(generation.token_ids)
+            self.rounds += generation.rounds
+
+
+def compare(runs: dict[str, Run], prompts: list[Any], batch_size: int, repeats: int) -> None:
+    """Let the runs take turns on the prompts, and print a line for each."""
+    for run in runs.values():
+        run.engine.generate("Hello", batch_size=batch_size, max_new_tokens=4, **run.settings)
+    if batch_size == 1:
+        groups = [[prompt] for prompt in prompts]
+    else:
+        size = 2 * batch_size
+        # A batch is one long measurement, so it is repeated to let the machine's noise even out.
+        groups = [prompts[start : start + size] for start in range(0, len(prompts), size)] * repeats
+    for group in groups:
+        for run in runs.values():
+            run.decode(group, batch_size)
+
+    for name, run in runs.items():
+        speedup = run.rate / runs["plain"].rate
+        nodes = sum(round_.drafted for round_ in run.rounds) / len(run.rounds)
+        print(
+            f"batch {batch_size:2}  {name:48} {run.rate:6.1f} tokens/s  {speedup:.2f}x plain  "
+            f"acceptance {acceptance_length(run.rounds):.2f}  {nodes:.1f} nodes",
+            flush=True,
+        )
 
 
 def main() -> None:
@@ -41,35 +88,21 @@ def main() -> None:
 
     engine = Engine.from_pretrained(arguments.checkpoint, max_new_tokens=arguments.tokens)
     assert engine.head
-    random = Engine(engine.target, new_head(engine.head.arch, engine.target), engine.settings)
-    every = [c.messages[:-1] for c in Prompts.read(PromptsConfig(arguments.prompts, turns=1)).conversations]
+    untrained = Engine(engine.target, new_head(engine.head.arch, engine.target), engine.settings)
+    conversations = Prompts.read(PromptsConfig(arguments.prompts, turns=1)).conversations
+    first_turns = [conversation.messages[:-1] for conversation in conversations]
     for batch_size in arguments.batch_sizes:
         count = max(arguments.count, 2 * batch_size)
-        prompts = [every[index * len(every) // count] for index in range(count)]
-        runs = {"plain": (engine, {"mode": "plain"}), "auto": (engine, {}), "auto, random head": (random, {})}
-        runs |= {
-            " ".join(f"{key}={value}" for key, value in fixed.items()): (engine, fixed) for fixed in FIXED[batch_size]
+        prompts = [first_turns[index * len(first_turns) // count] for index in range(count)]
+        runs = {
+            "plain": Run(engine, {"mode": "plain"}),
+            "auto": Run(engine, {}),
+            "auto, random head": Run(untrained, {}),
         }
-        tokens, seconds, rounds = Counter[str](), dict.fromkeys(runs, 0.0), {name: [] for name in runs}
-        for runner, settings in runs.values():
-            runner.generate("Hello", batch_size=batch_size, max_new_tokens=4, **settings)
-        group = 1 if batch_size == 1 else 2 * batch_size
-        # A batch is one long measurement, so it is repeated to let the machine's noise even out.
-        for start in [*range(0, count, group)] * (1 if batch_size == 1 else arguments.repeats):
-            for name, (runner, settings) in runs.items():
-                began = time.perf_counter()
-                generations = runner.generate(prompts[start : start + group], batch_size=batch_size, **settings)
-                seconds[name] += time.perf_counter() - began
-                tokens[name] += sum(len(generation.token_ids) for generation in generations)
-                rounds[name] += [round_ for generation in generations for round_ in generation.rounds]
-        for name in runs:
-            rate, plain = tokens[name] / seconds[name], tokens["plain"] / seconds["plain"]
-            nodes = sum(round_.drafted for round_ in rounds[name]) / len(rounds[name])
-            print(
-                f"batch {batch_size:2}  {name:48} {rate:6.1f} tokens/s  {rate / plain:.2f}x plain  "
-                f"acceptance {acceptance_length(rounds[name]):.2f}  {nodes:.1f} nodes",
-                flush=True,
-            )
+        for settings in FIXED[batch_size]:
+            name = " ".join(f"{key}={value}" for key, value in settings.items())
+            runs[name] = Run(engine, settings)
+        compare(runs, prompts, batch_size, arguments.repeats)
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ python experiments/long_context.py runs/demo/head
 import argparse
 import statistics
 import time
-from itertools import pairwise
+from itertools import cycle, islice, pairwise
 
 from memory import peak, reset_peak
 
@@ -21,18 +21,20 @@ def main() -> None:
     arguments = parser.parse_args()
 
     engine = Engine.from_pretrained(arguments.checkpoint, max_new_tokens=48, mode="chain", depth=3)
-    engine.target.end_tokens = frozenset()
+    engine.target.end_tokens = frozenset()  # so that every answer has its full length
     text = engine.target.chat.encode(BUILT_IN.read_text())
-    per_token = sum(2 * spec.kv_heads * spec.head_dim * spec.dtype.itemsize for spec in engine.target.specs)
-    engine.generate(text[:8])
+    bytes_per_token = sum(spec.bytes_per_token for spec in engine.target.specs)
+    engine.generate(text[:8])  # to warm up
     for context in arguments.contexts:
+        prompt = list(islice(cycle(text), context))
         before = reset_peak()
         start = time.perf_counter()
-        times = [time.perf_counter() for _ in engine.stream((text * context)[:context])]
+        update_times = [time.perf_counter() for _ in engine.stream(prompt)]
+        first_token_seconds = update_times[0] - start
+        round_ms = 1000 * statistics.median(later - earlier for earlier, later in pairwise(update_times))
         print(
-            f"context {context:5}: first token {times[0] - start:.2f} s, "
-            f"round {statistics.median(b - a for a, b in pairwise(times)) * 1e3:.1f} ms, "
-            f"peak memory +{peak() - before:.0f} MiB for a cache of {context * per_token / 2**20:.0f} MiB"
+            f"context {context:5}: first token {first_token_seconds:.2f} s, round {round_ms:.1f} ms, "
+            f"peak memory +{peak() - before:.0f} MiB for a cache of {context * bytes_per_token / 2**20:.0f} MiB"
         )
 
 

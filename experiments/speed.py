@@ -11,10 +11,11 @@ import statistics
 import subprocess
 import sys
 import time
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from functools import cached_property, partial
 from http.client import HTTPConnection
 from typing import Any
@@ -22,7 +23,7 @@ from typing import Any
 import torch
 
 from eagle import DataConfig, Engine, PromptsConfig
-from eagle.attention import CachedAttention, KVCache, causal
+from eagle.attention import AttentionMetadata, CacheSpans, KVCache, Span
 from eagle.data.conversations import Rejects
 from eagle.data.writer import Writer
 from eagle.decoding import Generation, acceptance_length
@@ -42,147 +43,221 @@ WAYS: dict[str, dict[str, Any]] = {
 }
 
 
-class Benchmark:
+@dataclass
+class Measurement:
+    """What one way to decode wrote for each group of prompts, and how long that took."""
+
+    generations: list[list[Generation]] = field(default_factory=list)
+    seconds: list[float] = field(default_factory=list)
+    phases: Counter[str] = field(default_factory=Counter)
+
+    def tokens(self, every: int = 1) -> int:
+        """In every so many groups."""
+        return sum(len(generation.token_ids) for group in self.generations[::every] for generation in group)
+
+    def rate(self, every: int = 1) -> float:
+        return self.tokens(every) / sum(self.seconds[::every])
+
+    def details(self) -> str:
+        generations = [generation for group in self.generations for generation in group]
+        acceptance = acceptance_length([round_ for generation in generations for round_ in generation.rounds])
+        total = self.phases.total()
+        overhead = (self.phases["draft"] + self.phases["commit"]) / (total - self.phases["prefill"])
+        prefill = self.phases["prefill"] / total
+        looping = statistics.fmean(loops(generation.token_ids) for generation in generations)
+        return (
+            f"acceptance {acceptance:.2f}  drafting and bookkeeping {overhead:.0%}  prefill {prefill:.0%}  "
+            f"{looping:.0%} loop"
+        )
+
+
+class Benchmarks:
+    """Each name in `PARTS` is a method, which prints its figures."""
+
     def __init__(self, arguments: argparse.Namespace) -> None:
-        self.arguments, self.tokens = arguments, arguments.tokens
+        self.arguments = arguments
+        self.tokens = arguments.tokens
         self.engine = Engine.from_pretrained(arguments.checkpoint, max_new_tokens=self.tokens)
 
     @cached_property
     def stock(self) -> StockGenerate:
+        """transformers' own `generate`, warmed up."""
         stock = StockGenerate(self.engine.target, self.engine.settings)
         stock([[1, 2, 3]], 4)
         return stock
 
     def prompts(self, path: str | None, count: int, shortest: int = 0) -> list[Any]:
-        """First turns, spread over the file."""
-        every = [c.messages[:-1] for c in Prompts.read(PromptsConfig(path, turns=1)).conversations]
-        every = [messages for messages in every if len(self.engine.encode(messages)) >= shortest]
-        return [every[index * len(every) // count] for index in range(count)] if every else []
+        """First turns of at least `shortest` tokens, spread over the file."""
+        conversations = Prompts.read(PromptsConfig(path, turns=1)).conversations
+        prompts = [conversation.messages[:-1] for conversation in conversations]
+        prompts = [messages for messages in prompts if len(self.engine.encode(messages)) >= shortest]
+        if not prompts:
+            return []
+        return [prompts[index * len(prompts) // count] for index in range(count)]
 
     def short(self) -> None:
-        self.race([[prompt] for prompt in self.prompts(self.arguments.short, self.arguments.count)], WAYS, 4)
+        prompts = self.prompts(self.arguments.short, self.arguments.count)
+        self.compare([[prompt] for prompt in prompts], WAYS, stock_every=4)
 
     def long(self) -> None:
-        if prompts := self.prompts(self.arguments.long, max(1, self.arguments.count // 5), shortest=800):
-            self.race([[prompt] for prompt in prompts], dict(list(WAYS.items())[:3]), 4)
-        else:
+        prompts = self.prompts(self.arguments.long, max(1, self.arguments.count // 5), shortest=800)
+        if not prompts:
             print("  --long must name a file with prompts of 800 tokens or more")
+            return
+        greedy_ways = {name: settings for name, settings in WAYS.items() if "temperature" not in settings}
+        self.compare([[prompt] for prompt in prompts], greedy_ways, stock_every=4)
 
     def batch(self) -> None:
         for size in (4, 16):
             ways = {f"{name}, batch {size}": WAYS[name] | {"batch_size": size} for name in ("plain", "head")}
-            self.race([self.prompts(self.arguments.short, 3 * size)], ways)
+            self.compare([self.prompts(self.arguments.short, 3 * size)], ways)
 
-    def race(self, groups: list[list[Any]], ways: dict[str, dict[str, Any]], stock_every: int = 0) -> None:
-        """transformers is slow, so it decodes only every so many groups, and is compared on those."""
-        engine, seconds, written = self.engine, defaultdict(list), defaultdict[str, list[list[Generation]]](list)
-        phases, same = defaultdict[str, Counter](Counter), True
+    def compare(self, groups: list[list[Any]], ways: dict[str, dict[str, Any]], stock_every: int = 0) -> None:
+        """Decode each group of prompts in every way. "NAME, CONDITION" is compared with "plain, CONDITION".
+
+        transformers is slow, so it decodes only every `stock_every` groups, and is compared on those.
+        """
         for settings in ways.values():
-            engine.generate("Hello", **settings | {"max_new_tokens": 16})
+            self.engine.generate("Hello", **settings | {"max_new_tokens": 16})
+        measurements = {name: Measurement() for name in ways}
+        greedy = [measurements[name] for name, settings in ways.items() if "temperature" not in settings]
+        stock_seconds: list[float] = []
+        same = True
         for number, group in enumerate(groups):
-            for name, settings in ways.items():
-                written[name].append(timed(partial(engine.generate, group, seed=number, **settings), seconds[name]))
-                phases[name].update(engine.seconds)
+            for name, measurement in measurements.items():
+                generate = partial(self.engine.generate, group, seed=number, **ways[name])
+                measurement.generations.append(timed(generate, measurement.seconds))
+                measurement.phases.update(self.engine.seconds)
             if stock_every and number % stock_every == 0:
-                found = timed(partial(self.stock, [engine.encode(group[0])], self.tokens), seconds["transformers"])
-                same &= all(found[0] == written[name][-1][0].token_ids for name in ways if "temperature" not in name)
-
-        def rate(name: str, every: int = 1, clock: str | None = None) -> float:
-            tokens = sum(len(g.token_ids) for group in written[name][::every] for g in group)
-            return tokens / sum(seconds[clock] if clock else seconds[name][::every])
+                (expected,) = timed(partial(self.stock, [self.engine.encode(group[0])], self.tokens), stock_seconds)
+                if any(measurement.generations[-1][0].token_ids != expected for measurement in greedy):
+                    same = False
 
         if stock_every:
-            stock = rate("plain", stock_every, "transformers")
-            print(f"  {'transformers':22} {stock:6.1f} tokens/s  the same tokens: {same}")
-        for name in ways:
-            generations, spent = [g for group in written[name] for g in group], phases[name]
-            plain = "plain" + "".join(name.partition(",")[1:])
-            around = (spent["draft"] + spent["commit"]) / (spent.total() - spent["prefill"])
-            print(
-                f"  {name:22} {rate(name):6.1f} tokens/s  {rate(name) / rate(plain):.2f}x plain"
-                + (f"  {rate(name, stock_every) / stock:.2f}x transformers" if stock_every else ""),
-                f" acceptance {acceptance_length([r for g in generations for r in g.rounds]):.2f}",
-                f" drafting and bookkeeping {around:.0%}  prefill {spent['prefill'] / spent.total():.0%}",
-                f" {statistics.fmean(loops(g.token_ids) for g in generations):.0%} loop",
-            )
+            stock_rate = measurements["plain"].tokens(stock_every) / sum(stock_seconds)
+            print(f"  {'transformers':22} {stock_rate:6.1f} tokens/s  the same tokens: {same}")
+        for name, measurement in measurements.items():
+            _, comma, condition = name.partition(",")
+            plain = measurements[f"plain{comma}{condition}"]
+            line = f"  {name:22} {measurement.rate():6.1f} tokens/s  {measurement.rate() / plain.rate():.2f}x plain"
+            if stock_every:
+                line += f"  {measurement.rate(stock_every) / stock_rate:.2f}x transformers"
+            print(f"{line}  {measurement.details()}")
 
     @torch.inference_mode()
     def passes(self) -> None:
         """With 200 tokens cached. The matrix products alone are the recorded pass without its other steps."""
-        from eagle.native.steps import Op
-
         target = self.engine.target
-        cache, program = KVCache(target.specs), target.recording(())
-        target.prefill(cache, 0, list(range(200)))
-        tables = program.steps, program.steps[program.steps["op"] == Op.PRODUCT]
-        for size in (1, 4, 8, 16, 64):
-            tokens, times = torch.arange(size)[None], ([], [])
-            final = torch.randn(1, size, target.config.hidden_size)
+        if not target.backend.tuning.recorded:
+            print("  this part is for recorded passes on a CPU; experiments/gpu.py times a GPU's")
+            return
+        from eagle.backends.cpu.steps import Op
 
-            def run(tokens: torch.Tensor = tokens, final: torch.Tensor = final) -> None:
-                target.forward(tokens, CachedAttention(cache, target.kernel, causal(1, tokens.shape[1], target.device)))
-                target.logits(final)
+        cache = KVCache(target.specs, 512)
 
-            for turn in range(1, 41):
-                program.steps = tables[turn % 2]
-                timed(run, times[turn % 2])
-            whole, products = (1000 * statistics.median(found) for found in times)
-            print(f"  {size:2} nodes: {whole:5.2f} ms, {whole / products:.2f}x its products' {products:5.2f} ms")
+        def forward(cached: int, count: int) -> None:
+            spans = CacheSpans.of([Span(0, cached, cache.slots)], target.device)
+            target.forward(torch.arange(count), cache, AttentionMetadata.causal(spans, [count]))
+
+        def verify(final: torch.Tensor) -> None:
+            forward(200, len(final))
+            target.logits(final)
+
+        forward(0, 200)
+        program = target.backend._programs[()]  # the recorded pass without taps
+        all_steps = program.steps
+        product_steps = all_steps[all_steps["op"] == Op.PRODUCT]
+        for nodes in (1, 4, 8, 16, 64):
+            job = partial(verify, torch.randn(nodes, target.config.hidden_size))
+            whole_seconds: list[float] = []
+            product_seconds: list[float] = []
+            for _ in range(20):
+                program.steps = product_steps
+                timed(job, product_seconds)
+                program.steps = all_steps
+                timed(job, whole_seconds)
+            whole = 1000 * statistics.median(whole_seconds)
+            products = 1000 * statistics.median(product_seconds)
+            print(f"  {nodes:2} nodes: {whole:5.2f} ms, {whole / products:.2f}x its products' {products:5.2f} ms")
 
     def capture(self) -> None:
-        """Supervised tokens, with the time that the target takes to write its own prompts."""
-        target, seconds = self.engine.target, list[float]()
-        writer = Writer(target, DataConfig(max_new_tokens=self.tokens), [*self.engine.head.arch.taps, target.final])
-        count = 3 * self.arguments.count
-        samples = timed(lambda: writer.write(writer.prompts("speed", count, 1), 1, False, Rejects()), seconds)
+        """Supervised tokens a second, with the time that the target takes to write its own prompts."""
+        target = self.engine.target
+        writer = Writer(target, DataConfig(max_new_tokens=self.tokens), [*self.engine.head.arch.taps, target.final_tap])
+        start = time.perf_counter()
+        conversations = writer.prompts("speed", 3 * self.arguments.count, seed=1)
+        samples = writer.write(conversations, seed=1, heldout=False, rejects=Rejects())
+        rate = sum(sum(sample.mask) for sample in samples) / (time.perf_counter() - start)
+
+        stock_samples = samples[:16]
+        seconds: list[float] = []
         with torch.inference_mode():
-            for sample in samples[:16]:
+            for sample in stock_samples:
                 timed(partial(self.stock.model, torch.tensor([sample.tokens]), output_hidden_states=True), seconds)
-        ours = sum(sum(sample.mask) for sample in samples) / seconds[0]
-        stock = sum(len(sample.tokens) for sample in samples[:16]) / sum(seconds[1:])
-        print(f"  {ours:.0f} tokens/s with features, {ours / stock:.2f}x transformers' forward pass at {stock:.0f}")
+        stock = sum(len(sample.tokens) for sample in stock_samples) / sum(seconds)
+        print(f"  {rate:.0f} tokens/s with features, {rate / stock:.2f}x transformers' forward pass at {stock:.0f}")
 
     def cli(self) -> None:
+        """How long a command takes to print its first character."""
         chat = [*COMMAND, "chat", f"checkpoint={self.arguments.checkpoint}", f"decode.max_new_tokens={self.tokens}"]
-        for name, command in (("--help", [*COMMAND, "--help"]), ("chat", [*chat, "Why is the sky blue?"])):
-            pipes, seconds = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}, []
+        commands = {"--help": [*COMMAND, "--help"], "chat": [*chat, "Why is the sky blue?"]}
+        pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+        for name, command in commands.items():
             with subprocess.Popen(command, **pipes) as process:
-                timed(partial(process.stdout.read, 1), seconds)
-                figures = process.communicate()[1].decode().strip().rpartition("\n")[2]
-            print(f"  {name}: first output after {seconds[0]:.2f} s  {figures}")
+                start = time.perf_counter()
+                process.stdout.read(1)
+                seconds = time.perf_counter() - start
+                _, errors = process.communicate()
+            last_line = errors.decode().strip().rpartition("\n")[2]
+            print(f"  {name}: first output after {seconds:.2f} s  {last_line}")
 
     def http(self) -> None:
         """The clients share the machine's cores with the server."""
-        prompts, checkpoint = self.prompts(self.arguments.short, 32), f"checkpoint={self.arguments.checkpoint}"
+        prompts = self.prompts(self.arguments.short, 32)
+        checkpoint = f"checkpoint={self.arguments.checkpoint}"
         servers = {"head": [checkpoint], "plain": [checkpoint, "decode=plain"]}
-        for name, settings in (servers | {other: [f"checkpoint={other}"] for other in self.arguments.heads}).items():
+        servers |= {other: [f"checkpoint={other}"] for other in self.arguments.heads}
+        for name, settings in servers.items():
             with _server(settings) as port:
-                ask = partial(_ask, port, self.tokens)
                 if name == "head":
-                    over_http, direct = list[float](), list[float]()
-                    for prompt in prompts[:: max(1, 160 // self.arguments.count)] * 2:
-                        timed(partial(ask, prompt), over_http)
-                        timed(partial(self.engine.generate, prompt), direct)
-                    print(f"  HTTP keeps {sum(direct) / sum(over_http):.0%} of the Python API's tokens/s")
-                for clients in (1, 4, 16):
-                    asked, seconds = prompts[:: {1: 6, 4: 3, 16: 1}[clients]], list[float]()
-                    with ThreadPoolExecutor(clients) as pool:
-                        firsts, counts = timed(lambda: zip(*pool.map(ask, asked), strict=True), seconds)  # noqa: B023
-                    rate, first = sum(counts) / seconds[0], 1000 * statistics.median(firsts)
-                    print(f"  {name}, {clients:2} clients: {rate:6.1f} tokens/s, median first token {first:4.0f} ms")
+                    self.http_overhead(port, prompts)
+                for clients, every in ((1, 6), (4, 3), (16, 1)):
+                    print(f"  {name}, {clients:2} clients: {self.http_figures(port, prompts[::every], clients)}")
+
+    def http_overhead(self, port: int, prompts: list[Any]) -> None:
+        every = max(1, 160 // self.arguments.count)
+        http_seconds: list[float] = []
+        direct_seconds: list[float] = []
+        for prompt in prompts[::every] * 2:
+            timed(partial(_ask, port, self.tokens, prompt), http_seconds)
+            timed(partial(self.engine.generate, prompt), direct_seconds)
+        print(f"  HTTP keeps {sum(direct_seconds) / sum(http_seconds):.0%} of the Python API's tokens/s")
+
+    def http_figures(self, port: int, prompts: list[Any], clients: int) -> str:
+        with ThreadPoolExecutor(clients) as pool:
+            start = time.perf_counter()
+            answers = list(pool.map(partial(_ask, port, self.tokens), prompts))
+            seconds = time.perf_counter() - start
+        rate = sum(tokens for _, tokens in answers) / seconds
+        first_token_ms = 1000 * statistics.median(wait for wait, _ in answers)
+        return f"{rate:6.1f} tokens/s, median first token {first_token_ms:4.0f} ms"
 
 
 def timed(job: Callable[[], Any], seconds: list[float]) -> Any:
-    start, result = time.perf_counter(), job()
+    """Run the job, append its time to `seconds`, and return its result."""
+    start = time.perf_counter()
+    result = job()
     seconds.append(time.perf_counter() - start)
     return result
 
 
 @contextmanager
 def _server(settings: list[str]) -> Iterator[int]:
+    """Run `drafthead serve` with these settings, and yield its port."""
     with subprocess.Popen([*COMMAND, "serve", "port=0", *settings], stderr=subprocess.PIPE, text=True) as process:
         try:
-            yield int(next(line for line in process.stderr if line.startswith("Serving")).rpartition(":")[2])
+            announcement = next(line for line in process.stderr if line.startswith("Serving"))
+            yield int(announcement.rpartition(":")[2])
         finally:
             process.terminate()
 
@@ -190,13 +265,15 @@ def _server(settings: list[str]) -> Iterator[int]:
 def _ask(port: int, tokens: int, messages: Any) -> tuple[float, int]:
     """The seconds to a streamed answer's first token, and its length."""
     body = {"messages": messages, "max_tokens": tokens, "stream": True, "stream_options": {"include_usage": True}}
-    connection, start = HTTPConnection("127.0.0.1", port), time.perf_counter()
+    connection = HTTPConnection("127.0.0.1", port)
+    start = time.perf_counter()
     connection.request("POST", "/v1/chat/completions", json.dumps(body), {"Content-Type": "application/json"})
     response = connection.getresponse()
     response.readline()
-    first, lines = time.perf_counter() - start, response.read().split(b"data: ")
+    first_token_seconds = time.perf_counter() - start
+    *_, usage_event, _done = response.read().split(b"data: ")
     connection.close()
-    return first, json.loads(lines[-2])["usage"]["completion_tokens"]
+    return first_token_seconds, json.loads(usage_event)["usage"]["completion_tokens"]
 
 
 def main() -> None:
@@ -209,14 +286,12 @@ def main() -> None:
     parser.add_argument("--count", type=int, default=40, help="short prompts; the other parts scale with it")
     parser.add_argument("--tokens", type=int, default=256)
     arguments = parser.parse_args()
-    benchmark = Benchmark(arguments)
-    print(hardware(benchmark.engine.target.device), benchmark.engine.target.describe())
+    benchmarks = Benchmarks(arguments)
+    target = benchmarks.engine.target
+    print(hardware(target.device), target.describe())
     for part in arguments.parts:
         print(part, flush=True)
-        if part == "passes" and not benchmark.engine.target.speed.recorded:
-            print("  this part is for recorded passes on a CPU; experiments/gpu.py times a GPU's")
-        else:
-            getattr(benchmark, part)()
+        getattr(benchmarks, part)()
 
 
 if __name__ == "__main__":

@@ -14,46 +14,53 @@ from transformers import AutoModelForCausalLM
 
 from eagle import HeadConfig, TargetConfig, TrackerConfig, TrainConfig
 from eagle.data.samples import Sample
-from eagle.heads import derive_architecture, new_head
+from eagle.methods import PackedBatch, derive_architecture, new_head
 from eagle.target import Target, load_target
-from eagle.training.batches import Packed, pack
+from eagle.training.batches import pack
 from eagle.training.objective import Objective
 from eagle.training.optimiser import Optimiser, compute_dtype, start_accelerator
 from eagle.training.recipe import resolve_recipe
 
+STEP_TOKENS = 512
+LARGE_VOCAB_SIZE = 150_000
 
-def job(target: Target, length: int, vocabulary: int, train: TrainConfig) -> tuple[Objective, Packed]:
+
+def objective_and_batch(
+    target: Target, length: int, vocab_size: int, train: TrainConfig
+) -> tuple[Objective, PackedBatch]:
     """A plain EAGLE-3 head, and one sample of random features with every token supervised."""
-    settings = HeadConfig(draft_vocab_size=vocabulary, fc_norm=False, norm_output=False)
+    settings = HeadConfig(draft_vocab_size=vocab_size, fc_norm=False, norm_output=False)
     head = new_head(derive_architecture(settings, target.config), target)
-    tokens, features = torch.randint(vocabulary, (length + 1,)).tolist(), torch.randn(length, 4 * head.arch.hidden_size)
+    tokens = torch.randint(vocab_size, (length + 1,)).tolist()
+    features = torch.randn(length, 4 * head.arch.hidden_size)
     batch = pack([Sample("random", tokens, [True] * len(tokens), features)], head.arch.taps, target)
     dtype = compute_dtype(train.precision, target.device)
     return Objective(head, target, resolve_recipe(train, head.arch), dtype), batch
 
 
 def step_rate(target: Target, train: TrainConfig) -> float:
-    objective, batch = job(target, 512, 8192, train)
-    optimiser = Optimiser(
-        start_accelerator(target.device, TrackerConfig(), Path(tempfile.gettempdir())), objective, train
-    )
+    """Tokens a second, from the median of eight steps after two that warm up."""
+    objective, batch = objective_and_batch(target, STEP_TOKENS, 8192, train)
+    accelerator = start_accelerator(target.device, TrackerConfig(), Path(tempfile.gettempdir()))
+    optimiser = Optimiser(accelerator, objective, train)
     times = []
     for _ in range(10):
         start = time.perf_counter()
-        optimiser.step([batch], [0], 1 / 512, 1e-4)
+        optimiser.step([batch], [0], 1 / STEP_TOKENS, 1e-4)
         times.append(time.perf_counter() - start)
-    return 512 / statistics.median(times[2:])
+    return STEP_TOKENS / statistics.median(times[2:])
 
 
 def loss_memory(target: Target) -> None:
     """The same unroll with a tiny vocabulary and a large one: the difference is what the loss adds."""
-    config = type(target.config)(**target.config.to_dict() | {"vocab_size": 150_000, "num_hidden_layers": 8})
+    settings = target.config.to_dict() | {"vocab_size": LARGE_VOCAB_SIZE, "num_hidden_layers": 8}
+    config = type(target.config)(**settings)
     wide = Target(AutoModelForCausalLM.from_config(config), target.chat.tokenizer)
-    for vocabulary in (64, 150_000):
-        objective, batch = job(wide, 2048, vocabulary, TrainConfig(unroll=7, precision="float32"))
+    for vocab_size in (64, LARGE_VOCAB_SIZE):
+        objective, batch = objective_and_batch(wide, 2048, vocab_size, TrainConfig(unroll=7, precision="float32"))
         before = reset_peak()
         objective(batch).backward()
-        print(f"length 2048, unroll 7, vocabulary {vocabulary:7}: forward and backward add {peak() - before:.0f} MiB")
+        print(f"length 2048, unroll 7, vocabulary {vocab_size:7}: forward and backward add {peak() - before:.0f} MiB")
 
 
 def main() -> None:
