@@ -17,7 +17,7 @@ from eagle.errors import UserError
 from eagle.methods import Head, PreparedHead, head_digest
 from eagle.target import Target, load_target, read_config
 from eagle.target.markers import unescape
-from eagle.target.messages import Message, read_message
+from eagle.target.messages import Message, check_unicode, read_message
 
 log = logging.getLogger(__name__)
 
@@ -98,10 +98,10 @@ class Engine:
                 sequence = Sequence(index, self.encode(prompt), decode, own_seed, self.target)
                 plan.budget.check(sequence)
                 sequences.append(sequence)
-            except ValueError as error:
+            except UserError as error:
                 if is_single:
                     raise
-                log.warning("Prompt %d is skipped: %s", index, error)
+                log.warning("Prompt %d is skipped: %s", index, str(error))
                 yield Update(index, [], [], "", Generation([], finish_reason="error", error=str(error)))
 
         scheduler = self.planner.scheduler(decode, [sequence.max_length for sequence in sequences], capture, prefixes)
@@ -135,6 +135,7 @@ class Engine:
     def encode_text(self, text: str) -> list[int]:
         """Text that is continued as it stands, after a start token. A special token spelled in it is that token."""
         self._check_characters(len(text))
+        check_unicode(text)
         return self.target.chat.tokenizer.encode(text, verbose=False)
 
     def _check_characters(self, count: int) -> None:

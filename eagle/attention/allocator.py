@@ -17,29 +17,27 @@ class Extent:
         return self.start + self.capacity
 
 
+Move = Callable[[Extent, int], None]  # copies an extent's contents to a lower start
+
+
 class SlotAllocator:
-    """First-fit allocation among `slots` slots.
+    """First-fit allocation among `slots` slots."""
 
-    `move(extent, start)` must copy an extent's contents to a lower start. It is called when enough slots are free, but
-    no gap between two extents is large enough.
-    """
-
-    def __init__(self, slots: int, move: Callable[[Extent, int], None]) -> None:
+    def __init__(self, slots: int) -> None:
         self.slots = slots
         self.extents: list[Extent] = []  # in order of start
-        self._move = move
 
     @property
     def free_slots(self) -> int:
         return self.slots - sum(extent.capacity for extent in self.extents)
 
-    def allocate(self, capacity: int) -> Extent | None:
-        """Returns None if too few slots are free."""
+    def allocate(self, capacity: int, move: Move) -> Extent | None:
+        """Returns None if too few slots are free. If enough are, but no gap is large enough, it moves the extents."""
         if capacity > self.free_slots:
             return None
         start = self._first_gap(capacity)
         if start is None:
-            start = self._compact()
+            start = self._compact(move)
         extent = Extent(start, capacity)
         insort(self.extents, extent, key=lambda each: each.start)
         return extent
@@ -55,12 +53,12 @@ class SlotAllocator:
             start = extent.end
         return start if self.slots - start >= capacity else None
 
-    def _compact(self) -> int:
+    def _compact(self, move: Move) -> int:
         """Close every gap, and return the first free slot."""
         start = 0
         for extent in self.extents:
             if extent.start != start:
-                self._move(extent, start)
+                move(extent, start)
                 extent.start = start
             start = extent.end
         return start

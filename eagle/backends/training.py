@@ -43,7 +43,12 @@ def _flash_unroll_works(device: torch.device, dtype: torch.dtype) -> bool:
     """Whether its outputs and gradients over two steps equal the dense ones."""
     spec = LayerSpec(kv_heads=1, head_dim=16, scale=0.25, dtype=dtype, device=device)
     bounds = [0, 3, 8]
-    with attempt("Training", "flash attention"), torch.inference_mode(False), torch.enable_grad():
+    with (
+        attempt("Training", "flash attention"),
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        torch.autocast(device.type, enabled=False),
+    ):
         values = torch.randn(2, 1, 8, 4, 16, generator=torch.Generator().manual_seed(0))
         steps = values.to(device, dtype).requires_grad_()
         results = []

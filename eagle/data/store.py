@@ -139,6 +139,8 @@ class Store:
         self.folder = Path(folder).expanduser()
         self.manifest = read_json(self.folder / MANIFEST)
         check_version(self.manifest.get("format_version"), VERSION, self.folder)
+        if missing := {"target", "settings", "shards"} - self.manifest.keys():
+            raise UserError(f"{self.folder / MANIFEST} is damaged: it lacks {', '.join(sorted(missing))}")
         if self.manifest["shards"] is None:
             raise UserError(f"the capture in {self.folder} is unfinished; run its command again to finish it")
         self.taps: list[int] = self.manifest["settings"]["taps"]

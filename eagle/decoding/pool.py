@@ -38,6 +38,10 @@ class CacheBudget:
         slots = min(bytes_on(device) // size for device, size in bytes_per_slot.items())
         return cls(slots - slots % alignment, scratch, alignment, max(bytes_per_slot.values()), on_cpu)
 
+    @property
+    def gib(self) -> float:
+        return self.slots * self.bytes_per_slot / 2**30
+
     def slots_for(self, tokens: int) -> int:
         """The size of the extent for a sequence that can reach this length."""
         needed = tokens + self.scratch
@@ -54,10 +58,10 @@ class CacheBudget:
         """Refuse a sequence that would not fit even alone."""
         needed = self.slots_for(sequence.max_length)
         if needed > self.slots:
-            gib = self.bytes_per_slot / 2**30
+            needed_gib = needed * self.bytes_per_slot / 2**30
             raise UserError(
-                f"the prompt and its answer can reach {sequence.max_length} tokens, which need {needed * gib:.3g} GiB "
-                f"of KV cache, and the budget is {self.slots * gib:.3g} GiB; shorten them, or raise decode.cache_gib"
+                f"the prompt and its answer can reach {sequence.max_length} tokens, which need {needed_gib:.3g} GiB "
+                f"of KV cache, and the budget is {self.gib:.3g} GiB; shorten them, or raise decode.cache_gib"
             )
 
 
@@ -70,13 +74,13 @@ class CachePool:
         self.head_cache = head_cache
         self.budget = budget
         self.device = target_cache.specs[0].device
-        self.allocator = SlotAllocator(target_cache.slots, self._move)
+        self.allocator = SlotAllocator(target_cache.slots)
         self._sequences: dict[Extent, Sequence] = {}
-        self._padding = self.allocator.allocate(budget.slots_for(0)) if padded else None
+        self._padding = self.allocator.allocate(budget.slots_for(0), self._move) if padded else None
 
     def allocate(self, sequence: Sequence) -> bool:
         """Give the sequence its slots, if enough are free."""
-        extent = self.allocator.allocate(self.budget.slots_for(sequence.max_length))
+        extent = self.allocator.allocate(self.budget.slots_for(sequence.max_length), self._move)
         if extent is None:
             return False
         sequence.extent = extent

@@ -52,6 +52,8 @@ def time_rounds(engine: Engine, context: int, batch_size: int | None = None) -> 
         prefill_chunk=context + batch_size,
         max_new_tokens=(TURNS * ROUNDS + 3) * (depth + 1),
     )
+    budget = engine.planner.plan(speculative).budget
+    speculative = replace(speculative, cache_gib=budget.gib / 2)  # the two ways to decode each have a cache
     schedulers = [_past_prefill(engine, decode, context) for decode in (speculative.plain(), speculative)]
     seconds: list[list[float]] = [[], []]
     for _ in range(TURNS):

@@ -7,7 +7,7 @@ from typing import Any
 from transformers import PreTrainedTokenizerBase
 
 from eagle.target.markers import Markers, placeholder
-from eagle.target.messages import Message, Tools, check_depth
+from eagle.target.messages import Message, Tools, check_depth, check_unicode
 from eagle.target.template import Template
 
 
@@ -39,7 +39,7 @@ class Chat:
 
     def encode(self, text: str, start: bool = True) -> list[int]:
         """Text in which a spelled marker is that marker. Without a template, it gets the tokenizer's start token."""
-        text.encode()  # half of a surrogate pair, which JSON allows, would crash the tokenizer
+        check_unicode(text)
         return self.markers.encode(text, add_special_tokens=start and not self.templated)
 
     def encode_plain(self, text: str, start: bool = True) -> list[int]:

@@ -48,8 +48,16 @@ def text_of(content: Any) -> str:
     """A message's content as one string. Text parts are joined with a newline, as vLLM joins them."""
     check_depth(content)
     text = _join_parts(content)
-    text.encode()  # half of a surrogate pair, which JSON allows, would crash the tokenizer
+    check_unicode(text)
     return text
+
+
+def check_unicode(text: str) -> None:
+    """Half of a surrogate pair, which JSON allows, would crash the tokenizer."""
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise UserError(f"the text is not valid Unicode: {error}") from error
 
 
 def _join_parts(content: Any) -> str:

@@ -168,14 +168,14 @@ def test_the_allocator_moves_contents_with_their_extents(seed):
     def move(extent, start):
         memory[start : start + extent.capacity] = memory[extent.start : extent.end]
 
-    allocator = SlotAllocator(len(memory), move)
+    allocator = SlotAllocator(len(memory))
     owners = {}
     for name in range(300):
         if owners and rng.random() < 0.4:
             allocator.free(owners.pop(rng.choice(list(owners))))
         size = rng.randint(1, 25)
         fits = size + sum(extent.capacity for extent in owners.values()) <= len(memory)
-        extent = allocator.allocate(size)
+        extent = allocator.allocate(size, move)
         assert (extent is not None) == fits
         if extent:
             assert extent.end <= len(memory)

@@ -85,3 +85,11 @@ def test_training_attends_densely_when_the_flash_operators_have_gone(target, mon
     monkeypatch.setattr(training, "_flash_unroll_works", training._flash_unroll_works.__wrapped__)
     torch.testing.assert_close(head.unroll(batch, 3), expected, atol=1e-4, rtol=1e-4)
     assert "Training runs without flash attention" in caplog.text
+
+
+def test_a_first_step_in_bfloat16_keeps_flash_attention(target, monkeypatch, caplog):
+    head = tiny.head(target)
+    monkeypatch.setattr(training, "_flash_unroll_works", training._flash_unroll_works.__wrapped__)
+    with torch.autocast("cpu", torch.bfloat16):
+        head.unroll(tiny.packed(target, head, [[1, 2, 3]]), 2)
+    assert "runs without" not in caplog.text

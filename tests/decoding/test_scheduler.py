@@ -1,11 +1,13 @@
 """Who runs when: places in the batch, the cache's budget, shares of prefill, and kept prefixes."""
 
+import gc
 import random
 from dataclasses import replace
 
 import pytest
 
 from eagle import DecodeConfig, Engine
+from eagle.attention import KVCache
 from eagle.decoding import Sequence
 from eagle.decoding.prefixes import PrefixCache
 from tests import tiny
@@ -130,6 +132,28 @@ def test_a_prompt_that_can_never_fit_is_refused_alone(stock, engine):
     assert "can reach 316 tokens" in refused.error
     with pytest.raises(ValueError, match=r"raise decode\.cache_gib"):
         engine.generate(prompts[1], **settings)
+
+
+@pytest.mark.parametrize("mode", ["plain", "dynamic_tree", "auto"])
+def test_a_calls_cache_is_freed_without_waiting_for_the_garbage_collector(target, trained_head, mode):
+    """Otherwise the next call's cache would lie beside it, and the two together would pass the budget."""
+
+    def caches():
+        return sum(type(each) is KVCache for each in gc.get_objects())
+
+    engine = Engine(target, trained_head, DecodeConfig(mode=mode, lookup=True, max_new_tokens=8))
+    gc.collect()
+    gc.disable()
+    try:
+        before = caches()
+        engine.generate([[1, 2, 3], []])
+        abandoned = engine.stream([1, 2, 3])
+        next(abandoned)
+        assert caches() > before
+        del abandoned
+        assert caches() == before
+    finally:
+        gc.enable()
 
 
 def test_cancelling_a_sequence_leaves_the_others_alone(stock, engine):
