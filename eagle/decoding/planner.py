@@ -44,9 +44,13 @@ class Plan(NamedTuple):
     budget: CacheBudget
     in_graphs: bool
 
+    @property
+    def storage_key(self) -> tuple:
+        return self.head, self.in_graphs
+
 
 class _Storage(NamedTuple):
-    """CUDA graphs hold the addresses of their caches, so the three are kept and reused together."""
+    """What the next batch reuses. CUDA graphs hold the addresses of their caches, so the three stay together."""
 
     target_cache: KVCache
     head_cache: KVCache
@@ -58,7 +62,7 @@ class _Storage(NamedTuple):
 
 
 class Planner:
-    """Keeps what outlasts a batch: what `auto` has measured and learnt, and CUDA graphs.
+    """Keeps what outlasts a batch: what `auto` has measured and learnt, the emptied caches, and CUDA graphs.
 
     `head_for(window)` gives the head with that attention window, or None if there is no head.
     """
@@ -69,7 +73,7 @@ class Planner:
         self._costs: dict[tuple, RoundCosts] = {}
         self._stats: dict[tuple, DraftStats] = {}
         self._calibration = Calibration()
-        self._idle: dict[DraftHead | None, _Storage] = {}
+        self._idle: dict[tuple, _Storage] = {}  # by `Plan.storage_key`
         self._free_memory = cache(free_memory)  # once, so that this engine's own cache does not shrink its budget
         self._warn = cache(log.warning)  # each message once
 
@@ -108,8 +112,7 @@ class Planner:
         head_drafter = plan.head.drafter(context) if plan.head else None
         others = [drafter(context) for drafter in plan.drafters]
         runner = Runner(context, policy, head_drafter, others, storage.graphs, capture, prefixes)
-        if storage.graphs:  # capturing them again would take longer than most answers
-            weakref.finalize(runner, self._idle.__setitem__, plan.head, storage)
+        weakref.finalize(runner, self._keep_storage, plan, storage, pool)
         return Scheduler(runner)
 
     def _shape(self, decode: DecodeConfig, head: DraftHead | None, has_other_drafters: bool) -> TreeShape:
@@ -161,16 +164,20 @@ class Planner:
         return True
 
     def _storage(self, plan: Plan, slots: int) -> _Storage:
-        head_specs = plan.head.specs if plan.head else []
-        if not plan.in_graphs:
-            return _Storage(KVCache(self.target.specs, slots), KVCache(head_specs, slots), None)
-
-        padding = plan.budget.slots_for(0)
-        if plan.head in self._idle and slots <= self._idle[plan.head].slots - padding <= plan.budget.slots:
-            return self._idle.pop(plan.head)
-        self._idle.pop(plan.head, None)
-        # A power of two leaves room, so that the next call's longer prompt seldom means capturing everything again.
+        """Reuse an earlier batch's where it suits. Capturing its graphs again would take longer than most answers."""
+        padding = plan.budget.slots_for(0) if plan.in_graphs else 0
+        key = plan.storage_key
+        if key in self._idle and slots <= self._idle[key].slots - padding <= plan.budget.slots:
+            return self._idle.pop(key)
+        self._idle.pop(key, None)
+        # A power of two leaves room, so that the next call's longer prompt seldom needs a new one.
         slots = min(1 << (slots - 1).bit_length(), max(plan.budget.slots, slots)) + padding
         if slots + sum(idle.slots for idle in self._idle.values()) > plan.budget.slots + padding:
             self._idle.clear()
-        return _Storage(KVCache(self.target.specs, slots), KVCache(head_specs, slots), Graphs(self.target.device))
+        head_cache = KVCache(plan.head.specs if plan.head else [], slots)
+        graphs = Graphs(self.target.device) if plan.in_graphs else None
+        return _Storage(KVCache(self.target.specs, slots), head_cache, graphs)
+
+    def _keep_storage(self, plan: Plan, storage: _Storage, pool: CachePool) -> None:
+        pool.free_all()  # of a stream that was abandoned
+        self._idle[plan.storage_key] = storage

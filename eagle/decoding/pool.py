@@ -12,6 +12,7 @@ from eagle.decoding.sequence import Sequence
 from eagle.errors import UserError
 
 CPU_ALIGNMENT = 16  # slots; extents then mostly start on pages of memory, which can be given back whole
+WARM_BYTES = 2**26  # at the cache's start are never given back: faulting them in would slow a short request by a tenth
 
 
 @dataclass(frozen=True)
@@ -90,8 +91,11 @@ class CachePool:
     def free(self, sequence: Sequence) -> None:
         del self._sequences[sequence.extent]
         self.allocator.free(sequence.extent)
-        for cache in (self.target_cache, self.head_cache):
-            cache.release(sequence.extent.start, sequence.extent.capacity)
+        self._release(sequence.extent.start, sequence.extent.end)
+
+    def free_all(self) -> None:
+        for sequence in list(self._sequences.values()):
+            self.free(sequence)
 
     def spans(self, sequences: list[Sequence], lengths: Iterable[int], graph_batch_size: int = 0) -> CacheSpans:
         """The sequences' places, with `lengths` tokens cached. For a CUDA graph, they are padded to its batch size."""
@@ -107,4 +111,10 @@ class CachePool:
         length = self._sequences[extent].num_cached  # the head's cache never holds more
         for cache in (self.target_cache, self.head_cache):
             cache.move(extent.start, start, length)
-            cache.release(start + length, extent.end - start - length)
+        self._release(start + length, extent.end)
+
+    def _release(self, start: int, end: int) -> None:
+        start = max(start, WARM_BYTES // self.budget.bytes_per_slot)
+        if start < end:
+            for cache in (self.target_cache, self.head_cache):
+                cache.release(start, end - start)

@@ -78,7 +78,7 @@ class Worker:
         self._inbox: queue.SimpleQueue[PendingRequest] = queue.SimpleQueue()
         self._requests: set[PendingRequest] = set()
         self._owners: dict[int, PendingRequest] = {}  # by the id of a sequence's generation
-        self._schedulers: Schedulers | None = None  # None while the server is idle, which frees the cache
+        self._schedulers: Schedulers | None = None  # None while the server is idle
         self._admitted = 0  # sequences
         self._lock = threading.Lock()
         metrics.running.set_function(self._num_running)

@@ -135,25 +135,37 @@ def test_a_prompt_that_can_never_fit_is_refused_alone(stock, engine):
 
 
 @pytest.mark.parametrize("mode", ["plain", "dynamic_tree", "auto"])
-def test_a_calls_cache_is_freed_without_waiting_for_the_garbage_collector(target, trained_head, mode):
-    """Otherwise the next call's cache would lie beside it, and the two together would pass the budget."""
+def test_an_engines_caches_stay_within_the_budget_without_the_garbage_collector(target, trained_head, mode):
+    def cache_bytes():
+        return sum(layer.nbytes for each in gc.get_objects() if type(each) is KVCache for layer in each.layers)
 
-    def caches():
-        return sum(type(each) is KVCache for each in gc.get_objects())
-
-    engine = Engine(target, trained_head, DecodeConfig(mode=mode, lookup=True, max_new_tokens=8))
+    cache_gib = 800 * TOKEN_GIB
     gc.collect()
     gc.disable()
     try:
-        before = caches()
-        engine.generate([[1, 2, 3], []])
-        abandoned = engine.stream([1, 2, 3])
-        next(abandoned)
-        assert caches() > before
-        del abandoned
-        assert caches() == before
+        before = cache_bytes()
+        engine = Engine(target, trained_head, DecodeConfig(lookup=True, max_new_tokens=8, cache_gib=cache_gib))
+        for length, own_mode in ((3, mode), (400, "plain"), (300, mode), (5, "plain")):
+            abandoned = engine.stream([1] * length, mode=own_mode)
+            next(abandoned)
+            assert 0 < cache_bytes() - before <= cache_gib * 2**30
+            del abandoned
+        del engine
+        assert cache_bytes() == before
     finally:
         gc.enable()
+
+
+def test_an_idle_engine_has_given_its_caches_memory_back(engine, monkeypatch):
+    """A page that was given back reads as zeros."""
+    monkeypatch.setattr("eagle.decoding.pool.WARM_BYTES", 64 * int(TOKEN_GIB * 2**30))
+    scheduler, _ = start(engine, [[7] * 400], mode="plain")
+    scheduler.step()
+    keys = scheduler.runner.pool.target_cache.layers[0][0, 0]
+    assert keys[:400].any(-1).all()
+    del scheduler
+    assert keys[:64].any(-1).all()
+    assert not keys[128:384].any()
 
 
 def test_cancelling_a_sequence_leaves_the_others_alone(stock, engine):
