@@ -5,13 +5,14 @@ module serves prefill, tree verification, drafting and training. The fast kernel
 """
 
 from eagle.attention.allocator import Extent, SlotAllocator
-from eagle.attention.cache import KVCache
+from eagle.attention.cache import WARM_BYTES, KVCache
 from eagle.attention.cached import CachedAttention, Kernel
 from eagle.attention.metadata import AttentionMetadata, CacheSpans, Span, upload
 from eagle.attention.spec import Attend, Attention, LayerSpec
 from eagle.attention.unroll import UnrollAttention
 
 __all__ = [
+    "WARM_BYTES",
     "Attend",
     "Attention",
     "AttentionMetadata",

@@ -11,6 +11,8 @@ from torch import Tensor
 
 from eagle.attention.spec import LayerSpec
 
+WARM_BYTES = 2**26  # of a cache are kept for the next text: faulting them in would slow a short one by a tenth
+
 
 class KVCache:
     """Keys and values in a fixed number of slots, one slot a token. Each sequence has a run of consecutive slots.

@@ -6,13 +6,12 @@ from dataclasses import dataclass
 
 import torch
 
-from eagle.attention import CacheSpans, Extent, KVCache, LayerSpec, SlotAllocator, Span
+from eagle.attention import WARM_BYTES, CacheSpans, Extent, KVCache, LayerSpec, SlotAllocator, Span
 from eagle.backends.flash import PAGE_SLOTS
 from eagle.decoding.sequence import Sequence
 from eagle.errors import UserError
 
 CPU_ALIGNMENT = 16  # slots; extents then mostly start on pages of memory, which can be given back whole
-WARM_BYTES = 2**26  # at the cache's start are never given back: faulting them in would slow a short request by a tenth
 
 
 @dataclass(frozen=True)

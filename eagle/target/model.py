@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from transformers.core_model_loading import revert_weight_conversion
 
-from eagle.attention import Attention, AttentionMetadata, CacheSpans, KVCache, Span, upload
+from eagle.attention import WARM_BYTES, Attention, AttentionMetadata, CacheSpans, KVCache, Span, upload
 from eagle.backends import Pass, Prepared, Tuning, choose_kernel, choose_tuning, prepare
 from eagle.backends.flash import PAGE_SLOTS
 from eagle.config import DecodeConfig, TargetConfig
@@ -59,6 +59,7 @@ class Target:
         self.decoding_output = nn.Sequential(self.output)
         self._kernel = choose_kernel(self.settings.kernel, self.device, self.dtype)
         self._wanted_tuning: Tuning | None = None
+        self._read_cache: KVCache | None = None
         try:
             self._connect()
         except ValueError as error:
@@ -105,7 +106,7 @@ class Target:
     @torch.inference_mode()
     def read(self, tokens: Sequence[int], taps: Sequence[int] = ()) -> tuple[Tensor, Tensor]:
         """Run one text through a cache of its own. Returns its last token's final state [H] and all its features."""
-        cache = KVCache(self.specs, len(tokens) + -len(tokens) % PAGE_SLOTS)
+        cache = self._cache_for(len(tokens))
         features = []
         for start in range(0, len(tokens), DecodeConfig.prefill_chunk):
             chunk = upload(tokens[start : start + DecodeConfig.prefill_chunk], self.device)
@@ -113,6 +114,15 @@ class Target:
             final, chunk_features = self.forward(chunk, cache, AttentionMetadata.causal(spans, [len(chunk)]), taps)
             features.append(chunk_features)
         return final[-1], torch.cat(features)
+
+    def _cache_for(self, tokens: int) -> KVCache:
+        """A small one is kept for the next text."""
+        if self._read_cache and tokens <= self._read_cache.slots:
+            return self._read_cache
+        cache = KVCache(self.specs, tokens + -tokens % PAGE_SLOTS)
+        if sum(layer.nbytes for layer in cache.layers) <= WARM_BYTES:
+            self._read_cache = cache
+        return cache
 
     def _pass(self, taps: tuple[int, ...]) -> Pass:
         return Pass(partial(self._run, taps), self._example_tokens)
