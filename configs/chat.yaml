@@ -7,4 +7,5 @@ defaults:
   - experiment: null
 
 decode:
+  lookup: null
   max_new_tokens: 1024

@@ -8,4 +8,5 @@ defaults:
 
 decode:
   batch_size: 16
+  lookup: null
   max_new_tokens: 1024

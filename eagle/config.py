@@ -59,10 +59,12 @@ class TargetConfig(Section):
     tensor_parallel: int = 1  # ranks that share one copy of the target
     trust_remote_code: bool = False
     template_args: dict[str, Any] = field(default_factory=dict)  # for the chat template
+    quantize: str | None = None  # "int8": 8-bit weights on a CPU, which changes the output a little
 
     def __post_init__(self) -> None:
         self._one_of("dtype", "auto", "float32", "bfloat16", "float16")
         self._one_of("kernel", "auto", "native", "flash_attn", "torch_flash", "sdpa", "dense")
+        self._check("quantize", self.quantize in (None, "int8"), "int8 or null")
         self._at_least(1, "tensor_parallel")
         self._check("device_map", self.tensor_parallel == 1 or not self.device_map, "unset with tensor_parallel")
 
@@ -231,7 +233,7 @@ class DecodeConfig(Section):
     branches: int | None = None  # dynamic_tree and auto: children per node and nodes expanded per level
     paths: list[Any] | None = None  # static_tree: each node as its child ranks; None: EAGLE-1's tree
     window: int | None = None  # the head attends to this many recent tokens
-    lookup: bool = False
+    lookup: bool | None = False  # None: wherever it cannot lose, which is under auto outside CUDA graphs
     lookup_tokens: int = 8
     drafters: list[str] = field(default_factory=list)  # from plug-ins; they add to the draft as lookup does
     batch_size: int = 1
@@ -244,6 +246,7 @@ class DecodeConfig(Section):
     min_p: float = 0.0
     repetition_penalty: float = 1.0
     stop: list[str] = field(default_factory=list)
+    frequent_tokens: bool | None = None  # a head with the whole vocabulary drafts only these; None: under auto
 
     def __post_init__(self) -> None:
         self._one_of("mode", "auto", "chain", "static_tree", "dynamic_tree", "plain")
@@ -262,6 +265,10 @@ class DecodeConfig(Section):
         if self.paths is not None:
             self._check("paths", self.mode == "static_tree", "left out unless decode=static_tree")
             _check_paths(self.paths)
+
+    @property
+    def drafts_frequent_tokens(self) -> bool:
+        return self.mode == "auto" if self.frequent_tokens is None else self.frequent_tokens
 
     def plain(self) -> "DecodeConfig":
         """Return settings that generate the same text with no draft of any kind."""

@@ -3,18 +3,18 @@
 import logging
 from collections import abc
 from dataclasses import fields, replace
-from functools import cache
 from pathlib import Path
 from typing import Any
 
 from eagle.checkpoints import Checkpoint
 from eagle.config import DecodeConfig, TargetConfig
 from eagle.decoding import Generation, Sequence, Update
-from eagle.decoding.noise import derive_seed
 from eagle.decoding.planner import Planner
 from eagle.decoding.prefixes import PrefixCache
+from eagle.decoding.seeds import derive_seed
 from eagle.errors import UserError
-from eagle.methods import Head, PreparedHead, head_digest
+from eagle.methods import Head, head_digest
+from eagle.methods.prepared import PreparedHeads
 from eagle.target import Target, load_target, read_config
 from eagle.target.markers import unescape
 from eagle.target.messages import Message, check_unicode, read_message
@@ -40,9 +40,8 @@ class Engine:
         self.settings = decode or DecodeConfig()
         self.seconds: dict[str, float] = {}  # of the latest call: prefill, draft, verify and commit
         self.rounds = 0  # of the latest call, each over the whole batch
-        # The planner gets no method of ours: a cycle would keep the engine's GPU memory until garbage is collected.
-        head_for = cache(lambda window: PreparedHead(head, target, window) if head else None)
-        self.prepared_head = head_for(self.settings.window)
+        head_for = PreparedHeads(head, target)
+        self.prepared_head = head_for(self.settings)
         self.planner = Planner(target, head_for)
         self._has_warned_of_length = False
 

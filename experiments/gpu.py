@@ -30,13 +30,13 @@ from eagle import DataConfig, DecodeConfig, Engine, HeadConfig, TargetConfig, Tr
 from eagle.attention import AttentionMetadata, CachedAttention, CacheSpans, KVCache, LayerSpec, Span, UnrollAttention
 from eagle.backends import choose_kernel
 from eagle.backends.flash_unroll import FlashUnroll
+from eagle.backends.hardware import hardware
 from eagle.backends.kernels import KERNELS
 from eagle.checkpoints import Checkpoint
 from eagle.data.samples import Sample
 from eagle.decoding import Generation, acceptance_length
 from eagle.errors import UserError
 from eagle.evaluation.cost_model import time_rounds
-from eagle.evaluation.provenance import hardware
 from eagle.methods import Head, derive_architecture, new_head
 from eagle.target import Target
 from eagle.training.batches import pack

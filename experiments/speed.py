@@ -24,13 +24,13 @@ import torch
 
 from eagle import DataConfig, Engine, PromptsConfig
 from eagle.attention import AttentionMetadata, CacheSpans, KVCache, Span
+from eagle.backends.hardware import hardware
 from eagle.data.conversations import Rejects
 from eagle.data.writer import Writer
 from eagle.decoding import Generation, acceptance_length
 from eagle.evaluation.baseline import StockGenerate
 from eagle.evaluation.metrics import loops
 from eagle.evaluation.prompts import Prompts
-from eagle.evaluation.provenance import hardware
 
 PARTS = ("short", "long", "passes", "batch", "capture", "cli", "http")
 COMMAND = [sys.executable, "-m", "eagle.cli"]

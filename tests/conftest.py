@@ -16,6 +16,14 @@ def library_log():
     log.setLevel(logging.NOTSET)
 
 
+@pytest.fixture(scope="session", autouse=True)
+def own_cache_folder(tmp_path_factory):
+    """The tests leave no timings in the user's folder."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("DRAFTHEAD_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
 @pytest.fixture(scope="session")
 def stock():
     return tiny.model()

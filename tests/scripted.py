@@ -1,11 +1,20 @@
-"""Drafts that a test decides, made through the drafter protocol."""
+"""Drafts that a test decides, made through the drafter protocol, and costs that it decides."""
 
 import copy
 
 import torch
 
 from eagle import Engine
+from eagle.decoding.costs import RoundCosts
+from eagle.decoding.planner import Planner
 from eagle.methods.autoregressive.drafter import AutoregressiveDrafter
+
+
+def with_costs(monkeypatch, node, level):
+    """A machine on which a pass takes 1 + `node` for each token, and a level of the head takes `level`."""
+    tokens = [1, 2, 3, 4]
+    costs = RoundCosts(tokens, [1 + node * n for n in tokens], narrow_level=level, wide_level=level, learns=False)
+    monkeypatch.setattr(Planner, "_find_costs", lambda *_: costs)
 
 
 def with_drafter(head, drafter_type):

@@ -1,7 +1,7 @@
 """Fuses the linear layers that read the same input, and on a CPU packs their weights."""
 
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from itertools import groupby
 from typing import NamedTuple
@@ -10,33 +10,53 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-LINEAR_TYPES = (nn.Linear, Conv1D)
+from eagle.backends.stored import StoredLinear
+
+LINEAR_TYPES = (nn.Linear, Conv1D, StoredLinear)
 
 
-class _Call(NamedTuple):
+class LinearCall(NamedTuple):
     parent: nn.Module
     name: str
     input: Tensor
 
 
-def pack_linears(root: nn.Module, run: Callable[[], object], lossy: bool, undo: ExitStack) -> list[str]:
-    """Replace the linear layers under `root`, and say what was done. `undo` gets what puts them back.
+@contextmanager
+def watch_linears(root: nn.Module) -> Iterator[list[LinearCall]]:
+    """Yields a list that gets each call of a linear layer under `root`."""
+    calls: list[LinearCall] = []
 
-    `run` makes the passes to watch. Siblings that it calls one after another on the same tensor (query, key and value;
-    gate and up) are fused, whatever their names. `lossy` lets a CPU round the weights to 16 bits.
+    def note(parent: nn.Module, name: str, _: nn.Module, args: tuple) -> None:
+        calls.append(LinearCall(parent, name, args[0]))
+
+    with ExitStack() as hooks:
+        for parent in root.modules():
+            for name, child in parent.named_children():
+                if type(child) in LINEAR_TYPES:
+                    hooks.enter_context(child.register_forward_pre_hook(partial(note, parent, name)))
+        yield calls
+
+
+def pack_linears(calls: list[LinearCall], undo: ExitStack, quantized: bool, reused: bool) -> list[str]:
+    """Replace the linear layers that were called, and say what was done. `undo` gets what puts them back.
+
+    Siblings that were called one after another on the same tensor (query, key and value; gate and up) are fused,
+    whatever their names. `quantized` and `reused` are those of `PackedLinear`.
     """
     done = set()
-    for (parent, _), calls in groupby(_watch_linears(root, run), lambda call: (call.parent, id(call.input))):
-        called = {call.name: getattr(parent, call.name) for call in calls}
+    for (parent, _), group in groupby(calls, lambda call: (call.parent, id(call.input))):
+        called = {call.name: getattr(parent, call.name) for call in group}
         linears = {name: layer for name, layer in called.items() if type(layer) in LINEAR_TYPES}  # not yet replaced
         weights = [_weight(linear) for linear in linears.values()]
         if not weights or (len(weights) == 1 and not weights[0].is_cpu):
             continue
-        fused = _fuse(weights, [linear.bias for linear in linears.values()], lossy)
+        fused = _fuse(weights, [linear.bias for linear in linears.values()], quantized, reused)
         replacements = FusedPart.split(fused, [len(weight) for weight in weights]) if len(weights) > 1 else [fused]
         for (name, linear), replacement in zip(linears.items(), replacements, strict=True):
             setattr(parent, name, replacement)
             undo.callback(setattr, parent, name, linear)
+            if isinstance(linear, StoredLinear):
+                linear.release()
         done.add(f"packed {fused.bits}-bit weights" if hasattr(fused, "bits") else "fused projections")
     return sorted(done)
 
@@ -74,24 +94,9 @@ class FusedPart(nn.Module):
         return output
 
 
-def _watch_linears(root: nn.Module, run: Callable[[], object]) -> list[_Call]:
-    calls: list[_Call] = []
-
-    def note(parent: nn.Module, name: str, _: nn.Module, args: tuple) -> None:
-        calls.append(_Call(parent, name, args[0]))
-
-    with ExitStack() as hooks:
-        for parent in root.modules():
-            for name, child in parent.named_children():
-                if type(child) in LINEAR_TYPES:
-                    hooks.enter_context(child.register_forward_pre_hook(partial(note, parent, name)))
-        run()
-    return calls
-
-
-def _fuse(weights: Sequence[Tensor], biases: Sequence[Tensor | None], lossy: bool) -> nn.Module:
+def _fuse(weights: Sequence[Tensor], biases: Sequence[Tensor | None], quantized: bool, reused: bool) -> nn.Module:
     """One layer whose output is that of several, side by side."""
-    weight = torch.cat(list(weights))
+    weight = torch.cat(list(weights)) if len(weights) > 1 else weights[0]
     bias = None
     if any(part is not None for part in biases):
         parts = zip(weights, biases, strict=True)
@@ -100,7 +105,7 @@ def _fuse(weights: Sequence[Tensor], biases: Sequence[Tensor | None], lossy: boo
         return plain_linear(weight, bias)
     from eagle.backends.cpu.modules import PackedLinear
 
-    return PackedLinear(weight, bias, lossy)
+    return PackedLinear(weight, bias, quantized, reused)
 
 
 def plain_linear(weight: Tensor, bias: Tensor | None) -> nn.Linear:
@@ -112,5 +117,7 @@ def plain_linear(weight: Tensor, bias: Tensor | None) -> nn.Linear:
 
 def _weight(linear: nn.Module) -> Tensor:
     """[outputs, inputs]."""
+    if isinstance(linear, StoredLinear):
+        return linear.stored
     weight = linear.get_parameter("weight").detach()
     return weight.T if isinstance(linear, Conv1D) else weight

@@ -12,11 +12,12 @@ from eagle.attention import Attention, AttentionMetadata, CachedAttention, Cache
 from eagle.backends.fallback import TOLERANCE, attempt, check_close
 from eagle.backends.flash import PAGE_SLOTS
 from eagle.backends.kernels import EAGER_KERNEL, KERNELS, check_kernel, describe_kernel, kernel_for_layer
-from eagle.backends.packing import pack_linears
+from eagle.backends.packing import pack_linears, watch_linears
 from eagle.backends.tuning import Tuning
 
 CHECK_TOKENS = 7
-LOSSY_TOLERANCE = 0.02  # for weights that were rounded to 16 bits
+QUANTIZING_TOLERANCE = 0.2  # between 8-bit weights and the exact ones
+QUANTIZED_TOLERANCE = 0.02  # between two ways to run them: last bits decide how an activation is rounded
 
 # (the cache, the metadata, the inputs) -> the outputs
 Program = Callable[[KVCache | None, AttentionMetadata | None, Sequence[Tensor]], Sequence[Tensor]]
@@ -87,12 +88,12 @@ class Prepared:
     def run_all_examples(self, tokens: int = CHECK_TOKENS) -> dict[Hashable, Sequence[Tensor]]:
         return {key: self.run_examples(key, tokens) for key in self.passes}
 
-    def check(self, expected: Mapping[Hashable, Sequence[Tensor]], lossy: bool = False) -> None:
+    def check(self, expected: Mapping[Hashable, Sequence[Tensor]], tolerance: float = 0.0) -> None:
         """Raise unless each pass still gives what `run_examples` gave before."""
+        tolerance = max(tolerance, QUANTIZED_TOLERANCE * self.tuning.quantized)
         for key, outputs in expected.items():
             for found, output in zip(self.run_examples(key), outputs, strict=True):
-                tolerance = max(TOLERANCE.get(output.dtype, 0), LOSSY_TOLERANCE if lossy else 0)
-                check_close(found, output, tolerance)
+                check_close(found, output, max(tolerance, TOLERANCE.get(output.dtype, 0)))
 
     def record(self, key: Hashable) -> None:
         from eagle.backends.cpu.program import RecordedPass
@@ -114,11 +115,11 @@ class Prepared:
         return [OpaqueAttend(layer) for layer in layers]
 
 
-def prepare(prepared: Prepared, wanted: Tuning, layers: Sequence[nn.Module], lossy: bool = False) -> None:
+def prepare(prepared: Prepared, wanted: Tuning, layers: Sequence[nn.Module], reused: bool = False) -> None:
     """Apply the `wanted` speed passes in place, to a target or to a head.
 
     After each, every pass must give what it gave eagerly. A speed pass that fails, in that or any other way, is undone
-    with a warning. `layers` are the modules to compile. `lossy` allows weights to be rounded to 16 bits.
+    with a warning. `layers` are the modules to compile. A `reused` module runs several times a round.
     """
 
     def turn_on(undo: ExitStack, **changes: Any) -> None:
@@ -126,7 +127,8 @@ def prepare(prepared: Prepared, wanted: Tuning, layers: Sequence[nn.Module], los
         prepared.tuning = replace(prepared.tuning, **changes)
 
     changes_module = prepared.passes and (wanted.packed or wanted.compiled)
-    expected = prepared.run_all_examples() if changes_module else {}
+    with watch_linears(prepared.module) as linear_calls:
+        expected = prepared.run_all_examples() if changes_module else {}
 
     if wanted.kernel != EAGER_KERNEL:
         with attempt(prepared.name, f"the attention kernel {wanted.kernel}") as undo:
@@ -135,10 +137,12 @@ def prepare(prepared: Prepared, wanted: Tuning, layers: Sequence[nn.Module], los
 
     if wanted.packed and expected:
         with attempt(prepared.name, "packed weights") as undo:
-            packing = pack_linears(prepared.module, lambda: prepared.run_all_examples(2), lossy, undo)
-            prepared.check(expected, lossy)
+            packing = pack_linears(linear_calls, undo, wanted.quantized, reused)
+            prepared.check(expected, QUANTIZING_TOLERANCE * wanted.quantized)
+            if wanted.quantized:
+                expected = prepared.run_all_examples()
             prepared.packing = packing
-            turn_on(undo, packed=True)
+            turn_on(undo, packed=True, quantized=wanted.quantized)
 
     attends_natively = prepared.describe_kernel() in ("native", "")
     if wanted.recorded and prepared.tuning.packed and attends_natively:
@@ -146,7 +150,7 @@ def prepare(prepared: Prepared, wanted: Tuning, layers: Sequence[nn.Module], los
             undo.callback(prepared.forget_recordings)
             for key in prepared.passes:
                 prepared.record(key)
-            prepared.check(expected, lossy)
+            prepared.check(expected)
             turn_on(undo, recorded=True)
 
     if wanted.compiled and expected and not prepared.tuning.recorded:
@@ -156,6 +160,6 @@ def prepare(prepared: Prepared, wanted: Tuning, layers: Sequence[nn.Module], los
             compile_modules(layers, undo)
             turn_on(undo, compiled=True)
             prepared.run_all_examples(1)  # one token is a graph of its own; the check's size makes the general one
-            prepared.check(expected, lossy)
+            prepared.check(expected)
 
     prepared.tuning = replace(prepared.tuning, graphs=wanted.graphs)

@@ -24,6 +24,7 @@ class Tuning:
 
     kernel: str = EAGER_KERNEL
     packed: bool = False  # linear layers are fused, and on a CPU packed
+    quantized: bool = False  # packed weights are rounded to 8 bits, and products are of integers
     recorded: bool = False  # on a CPU, a whole pass is one call of our kernels
     compiled: bool = False  # each layer goes through torch.compile, unless the pass is recorded
     graphs: bool = False  # on a GPU, a whole round is one CUDA graph
@@ -32,7 +33,7 @@ class Tuning:
 def choose_tuning(
     settings: TargetConfig, kernel: str, model: nn.Module, device: torch.device, run: Callable[[], object]
 ) -> Tuning:
-    """What `target.pack`, `compile` and `graphs` ask for, as far as it suits the model. `run` makes one pass."""
+    """What the `target` settings ask for, as far as it suits the model. `run` makes one pass."""
     weights = list(model.parameters())
     are_plain = all(type(weight) is nn.Parameter and weight.device == device for weight in weights)
     on_one_gpu = are_plain and device.type == "cuda"
@@ -44,6 +45,12 @@ def choose_tuning(
         raise UserError("target.graphs=true needs a model on one GPU whose pass never waits for its own results")
 
     recorded = packed and kernel == "native" and settings.compile is not False
+    quantized = settings.quantize is not None
+    if quantized and not recorded:
+        raise UserError(
+            "target.quantize=int8 needs the CPU kernels: x86 Linux with AVX2, target.device=cpu, and the defaults of "
+            "target.dtype, kernel, pack, compile and device_map"
+        )
     compiled = bool(settings.compile)
     if compiled and not recorded and not _has_compiler():
         raise UserError("target.compile=true needs Python's headers and a C++ compiler: g++, or CXX")
@@ -51,7 +58,7 @@ def choose_tuning(
         # A stack of matrices is a set of experts, whose routing does not fit in one compiled graph.
         has_experts = any(weight.dim() > 2 for weight in weights)
         compiled = _has_compiler() and find_spec("triton") is not None and not has_experts
-    return Tuning(kernel, packed, recorded, compiled, graphs=is_static and settings.graphs is not False)
+    return Tuning(kernel, packed, quantized, recorded, compiled, graphs=is_static and settings.graphs is not False)
 
 
 def _is_static(run: Callable[[], object]) -> bool:

@@ -19,6 +19,7 @@ from eagle.files import check_version, read_json
 from eagle.methods import METHODS, Architecture, Head, build_head, head_digest
 from eagle.methods.registry import Method
 from eagle.methods.tensors import Tensors, share_embedding, share_output
+from eagle.methods.vocabulary import decode_tokens
 from eagle.target import Target
 
 log = logging.getLogger(__name__)
@@ -102,6 +103,9 @@ class Checkpoint:
             head = build_head(arch)
         head.load_state_dict(tensors)
         head.trained_length = self.record.get("trained_length")
+        if "frequent_tokens" in self.record:
+            with self._named_in_errors():
+                head.frequent_tokens = decode_tokens(self.record["frequent_tokens"], arch.vocab_size)
         head.to(target.device).attach(target)
         return head
 

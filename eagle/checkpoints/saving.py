@@ -9,6 +9,7 @@ from torch import Tensor
 from eagle.files import atomic, write_json
 from eagle.methods import Head, method_of
 from eagle.methods.tensors import with_vocabulary_maps
+from eagle.methods.vocabulary import encode_tokens
 from eagle.target import Target
 
 VERSION = 1
@@ -27,6 +28,8 @@ def save_head(head: Head, target: Target, folder: str | Path, **notes: Any) -> N
         "template_args": target.chat.template_args,
         "trained_length": head.trained_length,
     }
+    if head.frequent_tokens is not None:
+        record["frequent_tokens"] = encode_tokens(head.frequent_tokens)
     if not head_type.__module__.startswith("eagle."):
         record["plugin"] = head_type.__module__  # only ever used to name it when it is missing
     config = layout.write_config(arch, target.stored_dtype) | {"drafthead": record | notes}

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from eagle.data.conversations import Conversation
 from eagle.data.omissions import Omissions, row_counts
 from eagle.decoding import Generation
-from eagle.decoding.noise import derive_seed
+from eagle.decoding.seeds import derive_seed
 from eagle.errors import UserError
 from eagle.target.chat import Chat
 from eagle.target.messages import Message

@@ -18,7 +18,7 @@ from eagle.data.omissions import Omissions
 from eagle.data.sources import digest
 from eagle.data.store import HELDOUT, MANIFEST, VERSION, Store, shard_notes, shard_path, write_shard
 from eagle.data.writer import PROMPT_TOKENS, Writer
-from eagle.decoding.noise import derive_seed
+from eagle.decoding.seeds import derive_seed
 from eagle.errors import Refusal, UserError
 from eagle.files import changed_settings, check_version, free_bytes, read_json, write_json, write_lines, write_text
 from eagle.outputs import STORE
@@ -69,6 +69,7 @@ def capture(
             "taps": list(taps),
             "seed": seed,
             "template_args": target.settings.template_args,
+            "quantize": target.settings.quantize,
         }
         manifest = _existing_manifest(folder, settings, target)
         if manifest and manifest["shards"] is not None:
@@ -104,7 +105,7 @@ def _existing_manifest(folder: Path, settings: dict[str, Any], target: LazyTarge
         return None
     manifest = read_json(folder / MANIFEST)
     check_version(manifest.get("format_version"), VERSION, folder)
-    changes = changed_settings(manifest["settings"], settings)
+    changes = changed_settings({"quantize": None} | manifest["settings"], settings)  # older stores are all exact
     if changes:
         raise Refusal(f"{folder} holds a store made with other settings ({'; '.join(changes)}); use another out")
     target.check(manifest, folder)

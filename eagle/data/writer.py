@@ -9,14 +9,15 @@ from itertools import groupby
 import torch
 from torch import Tensor
 
+from eagle.backends.noise import gumbel
 from eagle.config import DataConfig
 from eagle.data.answers import Answers, count_turns, given_answers, target_answers
 from eagle.data.conversations import Conversation, Rejects
 from eagle.data.omissions import Omissions, row_counts
 from eagle.data.samples import Sample, count_losses, join_turns
 from eagle.decoding import Generation
-from eagle.decoding.noise import derive_seed, gumbel
 from eagle.decoding.prefixes import PrefixCache, common_length
+from eagle.decoding.seeds import derive_seed
 from eagle.engine import Engine
 from eagle.errors import UserError
 from eagle.target import Target

@@ -16,10 +16,12 @@ class PhaseClock:
     def start(self) -> None:
         self._phase_start = time.perf_counter()
 
-    def end_phase(self, phase: str) -> None:
-        """The next phase starts at once."""
+    def end_phase(self, phase: str) -> float:
+        """Returns its seconds. The next phase starts at once."""
         if self._gpu:
             torch.cuda.synchronize(self._gpu)
         now = time.perf_counter()
-        self.seconds[phase] = self.seconds.get(phase, 0.0) + now - self._phase_start
+        seconds = now - self._phase_start
+        self.seconds[phase] = self.seconds.get(phase, 0.0) + seconds
         self._phase_start = now
+        return seconds

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 from torch import Tensor
 
 from eagle.attention import LayerSpec
+from eagle.backends.sampling import likeliest
 from eagle.config import DecodeConfig
 from eagle.decoding.pool import CachePool
 from eagle.decoding.sampling import Sampler
@@ -27,10 +28,10 @@ class DraftContext(NamedTuple):
 
 
 class GraphSize(NamedTuple):
-    """The fixed sizes of a round in a CUDA graph."""
+    """The fixed sizes of a round in a graph."""
 
     batch_size: int  # at least the number of sequences
-    new_tokens: int  # no round commits more tokens of a sequence
+    new_tokens: int  # no sequence has gained more in the round before
 
 
 class DraftBudget(NamedTuple):
@@ -89,6 +90,8 @@ class DraftHead(Protocol):
 
     def drafter(self, context: DraftContext) -> Drafter: ...
 
+    def describe(self) -> dict[str, Any]: ...
+
 
 DrafterType = TypeVar("DrafterType", bound=type[Drafter])
 DRAFTERS: Registry[type[Drafter]] = Registry("drafter")
@@ -115,7 +118,7 @@ def grow_tree(tree: Tree, budget: DraftBudget, vocabulary: Tensor, logits: Tenso
     frontier = tree.parents  # [B, F]: the nodes whose children come next
     for level in range(budget.depth):
         logits = budget.sampler.steer(logits, vocabulary, level)
-        probabilities, ids = logits.softmax(-1).topk(shape.branches)
+        probabilities, ids = likeliest(logits, shape.branches)
         parents = frontier[..., None].expand(-1, -1, shape.branches)
         chances = shape.weigh(level, probabilities.expand_as(parents))
         scores = (tree.scores.gather(1, frontier)[..., None] * chances).flatten(1)

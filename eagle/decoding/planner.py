@@ -4,14 +4,17 @@ import logging
 import weakref
 from collections.abc import Callable, Iterable
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from typing import NamedTuple
 
 import torch
 
 from eagle.attention import KVCache
-from eagle.backends.cuda.graphs import Graphs
+from eagle.backends.cpu.graphs import CpuGraphs
+from eagle.backends.cuda.graphs import CudaGraphs
+from eagle.backends.graphs import Graphs
 from eagle.config import DecodeConfig
+from eagle.decoding.cost_files import costs_path, load_costs, save_costs
 from eagle.decoding.costs import RoundCosts
 from eagle.decoding.draft_stats import Calibration, DraftStats
 from eagle.decoding.drafter import DRAFTERS, NODES_PER_DRAFTER, DraftContext, Drafter, DraftHead
@@ -50,7 +53,7 @@ class Plan(NamedTuple):
 
 
 class _Storage(NamedTuple):
-    """What the next batch reuses. CUDA graphs hold the addresses of their caches, so the three stay together."""
+    """What the next batch reuses. Graphs hold the addresses of their caches, so the three stay together."""
 
     target_cache: KVCache
     head_cache: KVCache
@@ -62,12 +65,12 @@ class _Storage(NamedTuple):
 
 
 class Planner:
-    """Keeps what outlasts a batch: what `auto` has measured and learnt, the emptied caches, and CUDA graphs.
+    """Keeps what outlasts a batch: what `auto` has measured and learnt, the emptied caches, and their graphs.
 
-    `head_for(window)` gives the head with that attention window, or None if there is no head.
+    `head_for` gives the head as some settings need it, or None if there is no head.
     """
 
-    def __init__(self, target: Target, head_for: Callable[[int | None], DraftHead | None]) -> None:
+    def __init__(self, target: Target, head_for: Callable[[DecodeConfig], DraftHead | None]) -> None:
         self.target = target
         self._head_for = head_for
         self._costs: dict[tuple, RoundCosts] = {}
@@ -78,8 +81,11 @@ class Planner:
         self._warn = cache(log.warning)  # each message once
 
     def plan(self, decode: DecodeConfig) -> Plan:
-        head = None if decode.mode == "plain" else self._head_for(decode.window)
-        names = dict.fromkeys(["lookup", *decode.drafters] if decode.lookup else decode.drafters)
+        head = None if decode.mode == "plain" else self._head_for(decode)
+        # A fixed shape, or a CUDA graph, verifies all that lookup proposes, however unlikely.
+        cannot_lose = decode.mode == "auto" and not self.target.backend.tuning.graphs
+        uses_lookup = cannot_lose if decode.lookup is None else decode.lookup
+        names = dict.fromkeys(["lookup", *decode.drafters] if uses_lookup else decode.drafters)
         drafters = [DRAFTERS.get(name, "decode.drafters") for name in names]
         shape = self._shape(decode, head, has_other_drafters=bool(drafters))
         if not shape.depth:
@@ -142,12 +148,22 @@ class Planner:
             return SizePolicy(plan.shape)
         if plan.in_graphs and not plan.head:  # a graph verifies all that the other drafters propose
             return SizePolicy(PLAIN)
-        timed = (decode.batch_size, plan.head is not None, plan.in_graphs)
+        timed = (decode.batch_size, plan.head and len(plan.head.vocabulary), plan.in_graphs)
         if timed not in self._costs:
-            self._costs[timed] = measure_costs(self.target, plan.head, decode.batch_size, plan.budget, plan.in_graphs)
-        stats = self._stats.setdefault((decode.batch_size, decode.temperature > 0), DraftStats())
+            self._costs[timed] = self._find_costs(plan, decode.batch_size)
+        stats = self._stats.setdefault((decode.batch_size, decode.temperature > 0, plan.head), DraftStats())
         sizes = graph_sizes(plan.shape) if plan.in_graphs else None
-        return TreeSizeTuner(plan.shape, sizes, self._costs[timed], self._calibration, stats)
+        return TreeSizeTuner(plan.shape, sizes, self._costs[timed], self._calibration, stats, self.target.device)
+
+    def _find_costs(self, plan: Plan, batch_size: int) -> RoundCosts:
+        """Those that an earlier process left, or new ones. What the rounds make of them is saved at the end."""
+        measure = partial(measure_costs, self.target, plan.head, batch_size, plan.budget, self._new_graphs(plan))
+        if self.target.settings.tensor_parallel > 1:  # ranks must choose alike, so none may follow its own clock
+            return replace(measure(), learns=False)
+        path = costs_path(self.target, plan.head, batch_size, plan.in_graphs)
+        costs = load_costs(path) or measure()
+        weakref.finalize(self, save_costs, path, costs)
+        return costs
 
     def _cache_bytes(self, decode: DecodeConfig, device: torch.device) -> int:
         if decode.cache_gib is None:
@@ -175,8 +191,12 @@ class Planner:
         if slots + sum(idle.slots for idle in self._idle.values()) > plan.budget.slots + padding:
             self._idle.clear()
         head_cache = KVCache(plan.head.specs if plan.head else [], slots)
-        graphs = Graphs(self.target.device) if plan.in_graphs else None
-        return _Storage(KVCache(self.target.specs, slots), head_cache, graphs)
+        return _Storage(KVCache(self.target.specs, slots), head_cache, self._new_graphs(plan))
+
+    def _new_graphs(self, plan: Plan) -> Graphs | None:
+        if plan.in_graphs:
+            return CudaGraphs(self.target.device)
+        return CpuGraphs() if self.target.backend.tuning.recorded else None
 
     def _keep_storage(self, plan: Plan, storage: _Storage, pool: CachePool) -> None:
         pool.free_all()  # of a stream that was abandoned

@@ -1,8 +1,17 @@
 """The choice of each round's tree shape."""
 
+from typing import NamedTuple
+
 from eagle.decoding.sequence import Sequence, Update
-from eagle.decoding.shapes import TreeShape
-from eagle.decoding.tree import Tree
+from eagle.decoding.shapes import Draft, TreeShape
+
+
+class RoundReport(NamedTuple):
+    draft: Draft
+    nodes: int  # that were verified in each tree
+    updates: list[Update]
+    seconds: float
+    draft_seconds: float | None  # their part that went to the draft; None in a CUDA graph
 
 
 class SizePolicy:
@@ -24,5 +33,5 @@ class SizePolicy:
         """The shape of the next round."""
         return self.largest
 
-    def learn(self, verified: Tree, updates: list[Update]) -> None:
-        """Hear what that round verified, and what the target wrote."""
+    def learn(self, report: RoundReport) -> None:
+        """Hear how that round went."""

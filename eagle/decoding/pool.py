@@ -97,13 +97,13 @@ class CachePool:
             self.free(sequence)
 
     def spans(self, sequences: list[Sequence], lengths: Iterable[int], graph_batch_size: int = 0) -> CacheSpans:
-        """The sequences' places, with `lengths` tokens cached. For a CUDA graph, they are padded to its batch size."""
+        """The sequences' places, with `lengths` tokens cached. For a graph, they are padded to its batch size."""
         extents = (sequence.extent for sequence in sequences)
         spans = [Span(extent.start, length, extent.capacity) for extent, length in zip(extents, lengths, strict=True)]
         if not graph_batch_size:
             return CacheSpans.of(spans, self.device)
-        assert self._padding is not None
-        spans += [Span(self._padding.start, 0, self._padding.capacity)] * (graph_batch_size - len(spans))
+        if self._padding:
+            spans += [Span(self._padding.start, 0, self._padding.capacity)] * (graph_batch_size - len(spans))
         return CacheSpans.of(spans, self.device).static(self.budget.scratch)
 
     def _move(self, extent: Extent, start: int) -> None:

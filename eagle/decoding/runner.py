@@ -1,23 +1,24 @@
 """Runs the passes that the scheduler asks for: it turns sequences into tensors, and the results back into tokens."""
 
 from collections.abc import Iterable
-from functools import partial
 
 import torch
 from torch import Tensor
 
-from eagle.attention import AttentionMetadata, upload
-from eagle.backends import attempt
-from eagle.backends.cuda.graphs import Graphs, padded_batch_size
-from eagle.decoding.clock import PhaseClock
+from eagle.attention import AttentionMetadata, CacheSpans, upload
+from eagle.backends.cuda.graphs import padded_batch_size
+from eagle.backends.graphs import Graphs
 from eagle.decoding.drafter import DraftBudget, DraftContext, Drafter, GraphSize
-from eagle.decoding.policy import SizePolicy
+from eagle.decoding.launcher import Launcher
+from eagle.decoding.policy import RoundReport, SizePolicy
 from eagle.decoding.prefixes import PrefixCache
 from eagle.decoding.sampling import Sampler
 from eagle.decoding.sequence import Sequence, Update
-from eagle.decoding.step import StepInput, StepOutput, speculative_step
+from eagle.decoding.step import DraftInput
 from eagle.decoding.tree import Tree
 from eagle.errors import UserError
+
+GAIN_STEP = 3  # on a CPU, the tokens that a head reads are padded to a multiple of this, so that rounds share graphs
 
 
 class Runner:
@@ -40,7 +41,6 @@ class Runner:
         self.policy = policy
         self.head_drafter = head_drafter
         self.drafters = [head_drafter, *other_drafters] if head_drafter else other_drafters
-        self.graphs = graphs
         self.capture = tuple(capture)
         self.prefixes = prefixes
         self.taps = tuple(dict.fromkeys([*self.capture, *(tap for each in self.drafters for tap in each.taps)]))
@@ -48,8 +48,9 @@ class Runner:
             raise UserError(f"the taps {list(self.taps)} must be from 0 to {self.target.final_tap}")
         self._keeps_features = bool(self.capture or (prefixes and self.taps))
         self.rounds = 0
-        is_eager_gpu = self.target.device.type == "cuda" and graphs is None
-        self.clock = PhaseClock(self.target.device if is_eager_gpu else None)
+        self._longest_gain = 1  # the most tokens that the latest round gave a sequence
+        self.launcher = Launcher(self.target, self.pool.target_cache, self.drafters, self.taps, graphs)
+        self.clock = self.launcher.clock
 
     def add(self, sequence: Sequence) -> bool:
         """Admit the sequence, if the cache has room for it."""
@@ -105,55 +106,51 @@ class Runner:
         """One round, which gives each sequence at least one token."""
         self.clock.start()
         self.rounds += 1
-        output = self._run_step(self._step_input(sequences))
-        summaries = output.summary.tolist()  # the round's only wait for a GPU
-        self.clock.end_phase("graph" if self.graphs else "commit")
+        inputs, spans = self._inputs(sequences)
+        draft, tree, verified, draft_seconds = self.launcher.run_round(inputs, spans)
+        summaries = verified.summary.tolist()  # a CUDA graph's only wait for the GPU
+        verify_seconds = self.clock.end_phase("graph" if draft_seconds is None else "verify")
 
-        features = output.features if self.drafters else output.features.cpu()
+        features = verified.features if self.drafters else verified.features.cpu()
         path_size = features.shape[1]
         updates = []
         for index, sequence in enumerate(sequences):
             path_length, drafted, *path = summaries[index]
             update = sequence.emit(path[:path_length], path[path_size + 1 :], drafted)
-            update.tree = output.tree
+            update.tree = tree
             update.tree_index = index
             updates.append(update)
             sequence.num_cached += len(update.token_ids)
             if self.drafters or self._keeps_features:
                 self._observe(sequence, features[index, : len(update.token_ids)])
-        self.policy.learn(output.tree, updates)
+        self._longest_gain = max(len(update.token_ids) for update in updates)
+        seconds = (draft_seconds or 0) + verify_seconds + self.clock.end_phase("commit")
+        self.policy.learn(RoundReport(draft, tree.size, updates, seconds, draft_seconds))
         self.clock.end_phase("commit")
         return updates
 
-    def _step_input(self, sequences: list[Sequence]) -> StepInput:
+    def _inputs(self, sequences: list[Sequence]) -> tuple[DraftInput, CacheSpans]:
         shape = self.policy.plan(sequences)
-        if self.graphs:
+        depth = shape.depth
+        graph = None
+        if self.launcher.in_cuda_graphs:
             # Every size is fixed, and the sequences that fill the batch up write only to the pool's padding.
             new_tokens = max(self.policy.max_depth, self.settings.lookup_tokens if self.settings.lookup else 0) + 1
             graph = GraphSize(padded_batch_size(len(sequences)), new_tokens)
-            padded = sequences + [sequences[-1]] * (graph.batch_size - len(sequences))
-            depth = shape.depth
-        else:
-            graph = None
-            padded = sequences
-            depth = min(shape.depth, max(sequence.tokens_left for sequence in sequences) - 1)
+        elif (tokens_left := max(sequence.tokens_left for sequence in sequences)) <= depth:
+            depth = tokens_left - 1
+        elif self.launcher.replays(len(sequences)):
+            graph = GraphSize(len(sequences), self._longest_gain + -self._longest_gain % GAIN_STEP)
+        padded = sequences + [sequences[-1]] * (graph.batch_size - len(sequences) if graph else 0)
+
         budget = DraftBudget(shape, depth, self.pool.budget.scratch, Sampler.of(padded, self.target), graph)
-        drafts = tuple(
+        prepared = tuple(
             None if drafter is self.head_drafter and not depth else drafter.prepare(sequences, budget)
             for drafter in self.drafters
         )
         roots = upload([sequence.tokens[-1] for sequence in padded], self.target.device)
         lengths = (sequence.num_cached for sequence in sequences)
-        return StepInput(roots, self.pool.spans(sequences, lengths, graph.batch_size if graph else 0), budget, drafts)
-
-    def _run_step(self, inputs: StepInput) -> StepOutput:
-        step = partial(speculative_step, self.target, self.pool.target_cache, self.drafters, self.taps)
-        if self.graphs:
-            key = self.taps, tuple(type(drafter).__qualname__ for drafter in self.drafters)
-            with attempt("Decoding", "CUDA graphs"):
-                return self.graphs.run(key, partial(step, lambda _: None), inputs)
-            self.graphs = None
-        return step(self.clock.end_phase, inputs)
+        return DraftInput(roots, budget, prepared), self.pool.spans(sequences, lengths, len(padded) if graph else 0)
 
     def _first_tokens(self, sequences: list[Sequence], final: Tensor) -> list[Update]:
         """`final` [B, H] is the state of each prompt's last token."""

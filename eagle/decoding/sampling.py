@@ -11,19 +11,12 @@ import torch
 from torch import Tensor
 
 from eagle.attention import upload
-from eagle.decoding.noise import gumbel
+from eagle.backends.sampling import argmax, likeliest, nucleus_floor, perturb
 from eagle.decoding.sequence import Sequence
 from eagle.decoding.tree import Tree
 from eagle.target import Target
 
-HOST = "cpu"  # the device on which Python can look at a value for free
-
-
-def argmax(x: Tensor) -> Tensor:
-    """Along the last dimension. On a CPU, NumPy's is vectorised and twenty times as fast as torch's."""
-    if x.device.type == HOST:
-        return torch.from_numpy(x.numpy().argmax(-1))
-    return x.argmax(-1)
+NO_NOISE = -1  # the seed of a greedy sequence
 
 
 class Sampler(NamedTuple):
@@ -53,14 +46,14 @@ class Sampler(NamedTuple):
 
         penalty = setting("repetition_penalty", 1.0)
         seen = None if penalty is None else _seen_tokens(sequences, target)
-        temperature = setting("temperature", 0.0)
-        if temperature is None:
+        temperatures = [sequence.settings.temperature for sequence in sequences]
+        if not any(temperatures):
             return cls(penalty, seen)
         return cls(
             penalty,
             seen,
-            temperature,
-            seeds=column([sequence.seed for sequence in sequences]),
+            temperature=column([max(float(temperature or 1), 1e-30) for temperature in temperatures]),
+            seeds=column([sequence.seed if sequence.settings.temperature else NO_NOISE for sequence in sequences]),
             next_positions=column([len(sequence.tokens) for sequence in sequences]),
             top_k=setting("top_k", 0),
             largest_k=min(target.vocab_size, max(sequence.settings.top_k for sequence in sequences)),
@@ -73,15 +66,17 @@ class Sampler(NamedTuple):
         logits = self._penalise(logits, tree)
         if self.temperature is None:
             return argmax(logits)
-        logits, tokens = self._filter(self._scale(logits))
-        drawn = argmax(self._perturb(logits, tokens, tree))
-        return tokens.expand_as(logits).gather(-1, drawn[..., None])[..., 0]
+        logits = self._scale(logits)
+        tokens = torch.arange(logits.shape[-1], device=logits.device)
+        positions = self.next_positions + tree.depths[..., None]
+        return argmax(perturb(logits, self._floor(logits), tokens, self.seeds, positions))
 
     def steer(self, logits: Tensor, tokens: Tensor, depth: int) -> Tensor:
         """A drafter's logits [B, F, n] for `tokens` [n] below nodes at `depth`, with the target's noise added."""
         if self.temperature is None:
             return logits
-        return self._scale(logits) + self._noise(depth, tokens)
+        no_floor = logits.new_full((), -torch.inf)
+        return perturb(self._scale(logits), no_floor, tokens, self.seeds, self.next_positions + depth)
 
     def _penalise(self, logits: Tensor, tree: Tree) -> Tensor:
         penalty = self.repetition_penalty
@@ -92,35 +87,22 @@ class Sampler(NamedTuple):
         penalised = torch.where(logits < 0, logits * penalty, logits / penalty)
         return torch.where(seen, penalised, logits)
 
-    def _noise(self, depths: Tensor | int, tokens: Tensor) -> Tensor:
-        return gumbel(self.seeds, self.next_positions + depths, tokens) * (self.temperature > 0)
-
     def _scale(self, logits: Tensor) -> Tensor:
         # The best logit is moved to 0 first, so that a tiny temperature cannot overflow.
-        temperature = self.temperature.where(self.temperature > 0, 1.0).clamp(min=1e-30)
-        return (logits - logits.amax(-1, keepdim=True)).div_(temperature)
+        return (logits - logits.amax(-1, keepdim=True)) / self.temperature
 
-    def _perturb(self, logits: Tensor, tokens: Tensor, tree: Tree) -> Tensor:
-        if tokens.dim() > 1:
-            return logits + self._noise(tree.depths[..., None], tokens)
-        # Over the whole vocabulary, the nodes of one depth share their noise.
-        depths = torch.arange(tree.height + 1, device=logits.device)
-        noise_by_depth = self._noise(depths[:, None], tokens)
-        each_sequence = torch.arange(len(logits), device=logits.device)[:, None]
-        return logits + noise_by_depth[each_sequence, tree.depths]
-
-    def _filter(self, logits: Tensor) -> tuple[Tensor, Tensor]:
-        """The logits that the filters leave, and their tokens. The best logit of each node is 0."""
-        tokens = torch.arange(logits.shape[-1], device=logits.device)
+    def _floor(self, logits: Tensor) -> Tensor:
+        """The lowest logit that the filters leave at each node, whose best logit is 0. Equal ones all stay."""
+        floor = logits.new_full((), -torch.inf)
         if self.top_k is not None:
             ranks = (self.top_k.clamp(1, self.largest_k) - 1).expand(-1, logits.shape[1], -1)
-            kth_best = logits.topk(self.largest_k).values.gather(-1, ranks)
-            logits = logits.masked_fill((logits < kth_best) & (self.top_k > 0), -torch.inf)
+            _, best_tokens = likeliest(logits, self.largest_k)
+            floor = torch.where(self.top_k > 0, logits.gather(-1, best_tokens.gather(-1, ranks)), floor)
         if self.top_p is not None:
-            logits, tokens = _nucleus(logits, self.top_p)
+            floor = nucleus_floor(logits, floor, self.top_p)
         if self.min_p is not None:
-            logits = logits.masked_fill(logits < self.min_p.log(), -torch.inf)
-        return logits, tokens
+            floor = floor.maximum(self.min_p.log())
+        return floor
 
 
 def _seen_tokens(sequences: list[Sequence], target: Target) -> Tensor:
@@ -128,21 +110,3 @@ def _seen_tokens(sequences: list[Sequence], target: Target) -> Tensor:
     for flags, sequence in zip(seen, sequences, strict=True):
         flags[list(set(sequence.tokens))] = True
     return seen.to(target.device, non_blocking=True)
-
-
-def _nucleus(logits: Tensor, top_p: Tensor) -> tuple[Tensor, Tensor]:
-    """The logits and ids of the likeliest tokens, up to the one that takes their mass to `top_p`.
-
-    A full sort costs a CPU more than a node does, so there it looks at more tokens only until they suffice.
-    """
-    vocab_size = logits.shape[-1]
-    lse = logits.logsumexp(-1, keepdim=True)
-    count = 128 if logits.device.type == HOST else vocab_size
-    while True:
-        best, tokens = logits.topk(min(count, vocab_size))
-        mass = (best - lse).exp()
-        cumulative = mass.cumsum(-1)
-        if count >= vocab_size or bool((cumulative[..., -1:] >= top_p).all()):
-            is_outside = (cumulative - mass >= top_p) & (top_p < 1)
-            return best.masked_fill(is_outside, -torch.inf), tokens
-        count *= 12

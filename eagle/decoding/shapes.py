@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,10 +14,19 @@ _EAGLE1 = "0 1 2 3 00 01 02 10 11 20 21 30 000 001 002 010 011 020 021 100 0000 
 EAGLE1_PATHS = [[int(rank) for rank in path] for path in _EAGLE1.split()]
 
 
+class Draft(NamedTuple):
+    """What all drafters have proposed for one round."""
+
+    tree: Tree
+    levels: int  # that the head drafted
+    size: Tensor | None = None  # only the tree's first so many nodes are to be verified; None: all
+    bins: Tensor | None = None  # [B, S]: each node's bin in the calibration that gave it its score
+
+
 class TreeShape:
     """At each level, `grow_tree` adds the `branches` best children of every frontier node, in frontier order.
 
-    This base class has no levels, which is plain decoding. Equal shapes share a CUDA graph.
+    This base class has no levels, which is plain decoding. Equal shapes share a graph.
     """
 
     depth: int = 0
@@ -39,9 +49,9 @@ class TreeShape:
         """All of the head's candidates -> its draft."""
         return tree
 
-    def choose_verified(self, tree: Tree) -> Tree:
-        """What all drafters have proposed -> what the target verifies."""
-        return tree
+    def finish(self, tree: Tree) -> Draft:
+        """`tree` holds what all drafters have proposed."""
+        return Draft(tree, min(self.depth, tree.height))
 
 
 PLAIN = TreeShape()

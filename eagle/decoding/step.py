@@ -1,6 +1,5 @@
-"""One round: draft, verify, commit. It works on tensors alone, so that a CUDA graph can replay it."""
+"""One round: draft, verify, commit. It works on tensors alone, so that a graph can replay it."""
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -8,55 +7,55 @@ from torch import Tensor
 
 from eagle.attention import CacheSpans, KVCache
 from eagle.decoding.drafter import DraftBudget, Drafter
+from eagle.decoding.sampling import Sampler
+from eagle.decoding.shapes import Draft
 from eagle.decoding.tree import TARGET, Tree
 from eagle.target import Target
 
 
-class StepInput(NamedTuple):
+class DraftInput(NamedTuple):
     roots: Tensor  # [B]: each sequence's last token
-    spans: CacheSpans  # in the target's cache, which holds all the other tokens
     budget: DraftBudget
-    drafts: tuple[Any, ...]  # what each drafter has prepared, or None
+    prepared: tuple[Any, ...]  # by each drafter, or None
 
 
-class StepOutput(NamedTuple):
+class VerifyInput(NamedTuple):
     tree: Tree
+    spans: CacheSpans  # in the target's cache, which holds all tokens before the roots
+    sampler: Sampler
+
+
+class Verified(NamedTuple):
     features: Tensor  # [B, n, taps * H], along each path
     # [B, 2 + 2n], so that the host reads one tensor: how many of the path's nodes count, how many nodes were drafted,
     # the target's choice after each node of the path, and who proposed each.
     summary: Tensor
 
 
-def speculative_step(
-    target: Target,
-    cache: KVCache,
-    drafters: list[Drafter],
-    taps: tuple[int, ...],
-    end_phase: Callable[[str], None],
-    inputs: StepInput,
-) -> StepOutput:
+def draft_step(drafters: list[Drafter], inputs: DraftInput) -> Draft:
     budget = inputs.budget
     tree = Tree.root(inputs.roots)
-    for drafter, prepared in zip(drafters, inputs.drafts, strict=True):
+    for drafter, prepared in zip(drafters, inputs.prepared, strict=True):
         if prepared is not None:
             tree = drafter.propose(prepared, tree, budget)
-    tree = budget.shape.choose_verified(tree)
-    if tree.size > budget.max_nodes:
+    draft = budget.shape.finish(tree)
+    if draft.size is None and tree.size > budget.max_nodes:
         raise RuntimeError(f"the drafters proposed {tree.size} nodes, and budget.max_nodes is {budget.max_nodes}")
-    metadata = tree.attention_metadata(inputs.spans)
-    end_phase("draft")
+    return draft
 
-    final, features = target.forward(tree.tokens, cache, metadata, taps)
-    choices = budget.sampler.choose(target.logits(final), tree)
-    end_phase("verify")
+
+def verify_step(target: Target, cache: KVCache, taps: tuple[int, ...], inputs: VerifyInput) -> Verified:
+    tree, spans, sampler = inputs
+    final, features = target.forward(tree.tokens, cache, tree.attention_metadata(spans), taps)
+    choices = sampler.choose(target.logits(final), tree)
 
     path, path_length = tree.accept(choices)
     if tree.size > 1:
-        commit_path(cache, inputs.spans, path)
+        commit_path(cache, spans, path)
         features = features[torch.arange(len(path), device=path.device)[:, None], path]
     drafted = (tree.sources > TARGET).sum(1, keepdim=True)
     summary = torch.cat([path_length[:, None], drafted, choices.gather(1, path), tree.sources.gather(1, path)], 1)
-    return StepOutput(tree, features, summary)
+    return Verified(features, summary)
 
 
 def commit_path(cache: KVCache, spans: CacheSpans, path: Tensor) -> None:

@@ -10,12 +10,14 @@ import torch
 
 from eagle.attention import AttentionMetadata, CacheSpans, KVCache, Span
 from eagle.backends import attempt
-from eagle.backends.cuda.graphs import Graphs
+from eagle.backends.graphs import Graphs
+from eagle.backends.sampling import argmax
 from eagle.config import DecodeConfig
 from eagle.decoding.costs import WIDE_LEVEL, RoundCosts
 from eagle.decoding.drafter import DraftBudget, DraftContext, DraftHead, GraphSize
+from eagle.decoding.launcher import MOST_REPLAYED_TOKENS
 from eagle.decoding.pool import CacheBudget, CachePool
-from eagle.decoding.sampling import Sampler, argmax
+from eagle.decoding.sampling import Sampler
 from eagle.decoding.sequence import Sequence
 from eagle.decoding.shapes import DynamicTree
 from eagle.decoding.step import commit_path
@@ -23,7 +25,7 @@ from eagle.decoding.tree import Tree
 from eagle.ranks import Ranks
 from eagle.target import Target
 
-PASS_TOKENS = (1, 2, 3, 4, 6, 8, 10, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 1024)
+PASS_TOKENS = (1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 1024)
 PATIENCE = 0.3  # seconds for repeating the passes, since the first answer waits for them
 DRAFT_SLOTS = 512
 
@@ -32,9 +34,9 @@ Job = Callable[[], object]
 
 @torch.inference_mode()
 def measure_costs(
-    target: Target, head: DraftHead | None, batch_size: int, budget: CacheBudget, in_graphs: bool
+    target: Target, head: DraftHead | None, batch_size: int, budget: CacheBudget, graphs: Graphs | None
 ) -> RoundCosts:
-    timer = _Timer(target, budget, in_graphs)
+    timer = _Timer(target, budget, graphs)
     costs, repeats = timer.passes(batch_size)
     timer.add_attention(costs, batch_size, repeats + 1)
     if head:
@@ -43,10 +45,10 @@ def measure_costs(
 
 
 class _Timer:
-    def __init__(self, target: Target, budget: CacheBudget, in_graphs: bool) -> None:
+    def __init__(self, target: Target, budget: CacheBudget, graphs: Graphs | None) -> None:
         self.target = target
         self.budget = budget
-        self.graphs = Graphs(target.device) if in_graphs else None
+        self.graphs = graphs
         self._short_cache = KVCache(target.specs, max(PASS_TOKENS))
 
     def passes(self, batch_size: int) -> tuple[RoundCosts, int]:
@@ -61,7 +63,7 @@ class _Timer:
                 break
         repeats = int(np.clip(PATIENCE / sum(first_seconds), 2, 5))
         seconds = np.minimum(self._time(jobs, repeats), first_seconds)
-        return RoundCosts(np.array(PASS_TOKENS[: len(jobs)]), np.maximum.accumulate(seconds)), repeats
+        return RoundCosts(list(PASS_TOKENS[: len(jobs)]), seconds.tolist()), repeats
 
     def add_attention(self, costs: RoundCosts, batch_size: int, repeats: int) -> None:
         """It uses enough cached tokens to outgrow the processor's caches, as a real batch does."""
@@ -106,7 +108,8 @@ class _Timer:
             final, _ = target.forward(tokens, cache, AttentionMetadata.causal(spans, [nodes] * sequences))
             return argmax(target.logits(final))
 
-        return self._as_backend_runs(run)
+        is_replayed = target.device.type != "cpu" or tokens.numel() <= MOST_REPLAYED_TOKENS
+        return self._as_backend_runs(run) if is_replayed else run
 
     def _draft(self, head: DraftHead, depth: int, branches: int) -> Job:
         """All that a round of one sequence does beside the target's pass."""
@@ -139,7 +142,7 @@ class _Timer:
 
     def _as_backend_runs(self, job: Job) -> Job:
         if self.graphs:
-            with attempt("The timing of decode=auto", "CUDA graphs"):
+            with attempt("The timing of decode=auto", "graphs"):
                 replay = partial(self.graphs.run, job, lambda _: job(), ())
                 replay()  # which captures it
                 return replay

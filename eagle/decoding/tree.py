@@ -84,17 +84,25 @@ class Tree:
         return replace(self, scores=raised_scores)._append(new_nodes)
 
     def select(self, nodes: Tensor) -> "Tree":
-        """The subtree of `nodes` [B, n], which must ascend and include each one's parent."""
+        """The subtree of `nodes` [B, n], in which each one's parent must come before it."""
         tokens, old_parents, depths, scores, sources = (field.gather(1, nodes) for field in self._fields())
-        parents = torch.searchsorted(nodes.contiguous(), old_parents)
+        _, parents = (old_parents[..., None] == nodes[:, None]).max(-1)
         return Tree(tokens, parents, depths, scores, sources, min(self.height, nodes.shape[1] - 1))
 
+    def first(self, size: int) -> "Tree":
+        """The subtree of the first `size` nodes."""
+        tokens, parents, depths, scores, sources = (field[:, :size] for field in self._fields())
+        return Tree(tokens, parents, depths, scores, sources, min(self.height, size - 1))
+
+    def best_first(self) -> Tensor:
+        """[B, S]: the nodes by score. No child outscores its parent, and ties keep their order, so parents lead."""
+        return self.scores.argsort(dim=1, descending=True, stable=True)
+
     def best(self, size: int) -> "Tree":
-        """The `size` likeliest nodes. No child outscores its parent, and ties keep their order, so they are a tree."""
+        """The `size` likeliest nodes, in their present order."""
         if size >= self.size:
             return self
-        likeliest = self.scores.argsort(dim=1, descending=True, stable=True)[:, :size]
-        return self.select(likeliest.sort().values)
+        return self.select(self.best_first()[:, :size].sort().values)
 
     def on_path(self, wanted: Tensor) -> Tensor:
         """[B, S]: which nodes are reached from the root through nodes that all hold the token `wanted` [B, S] there."""

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from eagle.backends.hardware import hardware
 from eagle.config import PromptsConfig
 from eagle.console import progress
 from eagle.data.answers import answer
@@ -20,7 +21,7 @@ from eagle.evaluation.benchmark import Benchmark, Turn
 from eagle.evaluation.cost_model import Timing, time_rounds
 from eagle.evaluation.metrics import acceptance_metrics, interval, ratio_interval
 from eagle.evaluation.prompts import Prompts
-from eagle.evaluation.provenance import commit, hardware
+from eagle.evaluation.provenance import commit
 from eagle.files import write_json, write_lines
 from eagle.methods import describe_head
 from eagle.outputs import EVALUATION, claim, keep_earlier
@@ -125,6 +126,7 @@ def _describe_head(engine: Engine) -> dict[str, Any] | None:
     return describe_head(engine.head) | {
         "weights": engine.head_digest,
         "tuning": engine.prepared_head.backend.describe(),
+        "draft_vocab_size": len(engine.prepared_head.vocabulary),
     }
 
 

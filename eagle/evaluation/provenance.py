@@ -1,30 +1,10 @@
-"""This module names the machine and the code that a result was measured with."""
+"""This module names the code that a result was measured with."""
 
 import json
-import platform
-import re
 import shutil
 import subprocess
 from importlib.metadata import distributions
 from pathlib import Path
-
-import torch
-
-
-def hardware(device: torch.device) -> str:
-    """Return the GPU's name, or the CPU's name with its vector instructions and torch's thread count."""
-    if device.type == "cuda":
-        return torch.cuda.get_device_name(device)
-    return f"{_cpu_name()} ({torch.backends.cpu.get_cpu_capability()}), {torch.get_num_threads()} threads"
-
-
-def _cpu_name() -> str:
-    cpuinfo = Path("/proc/cpuinfo")
-    if cpuinfo.exists():
-        match = re.search(r"model name\s*: (.*)", cpuinfo.read_text())
-        if match:
-            return match[1]
-    return platform.processor() or platform.machine()
 
 
 def commit() -> str | None:

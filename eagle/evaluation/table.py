@@ -7,10 +7,10 @@ from typing import Any
 from rich import box
 from rich.table import Table
 
+from eagle.backends.hardware import hardware
 from eagle.console import literal_console
 from eagle.engine import Engine
 from eagle.evaluation.cost_model import Timing
-from eagle.evaluation.provenance import hardware
 from eagle.methods import describe_head
 
 
@@ -65,7 +65,7 @@ def _context_table(metrics: dict[str, Any]) -> Table:
 
 def _acceptance_lines(metrics: dict[str, Any]) -> Iterator[tuple[str, str]]:
     yield "Acceptance length", _acceptance_length(metrics)
-    if metrics["decode"]["lookup"] or metrics["decode"]["drafters"]:
+    if metrics["decode"]["lookup"] is not False or metrics["decode"]["drafters"]:
         head = metrics["head_tokens_per_round"]
         lookup = metrics["lookup_tokens_per_round"]
         yield "  of which", f"1 + {head:.2f} head + {lookup:.2f} lookup"
@@ -104,6 +104,8 @@ def _run_lines(metrics: dict[str, Any]) -> Iterator[tuple[str, str]]:
     sampling = f"temperature {decode['temperature']:g}" if decode["temperature"] else "greedy"
     yield "Draft", f"{decode['mode']}, {nodes:.1f} nodes a round, batch {decode['batch_size']}, {sampling}"
     yield "Kernel", ", ".join([metrics["kernel"], metrics["dtype"], *metrics["tuning"]])
+    if head := metrics["head"]:
+        yield "Head", ", ".join([*head["tuning"], f"drafts {head['draft_vocab_size']:,} tokens"])
     yield "Hardware", metrics["hardware"]
 
 

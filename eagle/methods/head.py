@@ -14,6 +14,7 @@ from eagle.backends import Pass
 from eagle.config import HeadConfig, TrainConfig
 from eagle.methods.architecture import Architecture
 from eagle.methods.batch import PackedBatch
+from eagle.methods.vocabulary import most_frequent
 from eagle.target import Target
 
 if TYPE_CHECKING:
@@ -57,6 +58,7 @@ class Head(nn.Module):
         self.arch = arch
         self.shared: dict[str, nn.Module] = {}
         self.trained_length: int | None = None
+        self.frequent_tokens: Tensor | None = None  # in its training data, if it has the whole vocabulary
         if arch.own_embedding:
             self.embed_tokens = nn.Embedding(arch.vocab_size, arch.hidden_size)
         if arch.own_output:
@@ -88,15 +90,13 @@ class Head(nn.Module):
     def initialise(self, target: Target, token_counts: Tensor, train: TrainConfig, sample: SampleBatch | None) -> None:
         """Give a new head its start. `token_counts` [V] says how often each token is supervised."""
         arch = self.arch
-        # The sort is stable, so unseen tokens fill up in id order, which for most tokenizers is by frequency.
-        by_frequency = token_counts.argsort(descending=True, stable=True).to(target.device)
-        kept = by_frequency[: arch.draft_vocab_size].sort().values
+        kept = most_frequent(token_counts, arch.draft_vocab_size).to(target.device)
         self.d2t.copy_(kept - torch.arange(len(kept), device=target.device))
         if arch.own_embedding:
             self.embed_tokens.weight.copy_(_narrowed(target.embedding_table().float(), arch.hidden_size))
         if arch.own_output and not train.random_output:
-            weight, _ = target.output_weights()
-            self.lm_head.weight.copy_(_narrowed(weight[kept].float(), self.output_size(arch)))
+            weight, _ = target.output_weights(kept)
+            self.lm_head.weight.copy_(_narrowed(weight.float(), self.output_size(arch)))
 
     def unroll(self, batch: PackedBatch, steps: int) -> Tensor:
         """The training forward pass: [steps, N, output size]. Entry [k, i] predicts `batch.tokens[i + k + 1]`."""

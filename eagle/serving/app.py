@@ -18,7 +18,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from eagle.decoding import Generation, Sequence, Update
-from eagle.decoding.noise import derive_seed
+from eagle.decoding.seeds import derive_seed
 from eagle.decoding.tree import SOURCE_NAMES
 from eagle.errors import UserError
 from eagle.serving import protocol

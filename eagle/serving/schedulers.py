@@ -22,7 +22,7 @@ class Schedulers:
         self._pool = self.main.runner.pool
         plain_settings = replace(engine.settings.plain(), batch_size=1)
         context = DraftContext(engine.target, plain_settings, self._pool)
-        self.plain = Scheduler(Runner(context, SizePolicy(PLAIN), None, [], self.main.runner.graphs))
+        self.plain = Scheduler(Runner(context, SizePolicy(PLAIN), None, [], self.main.runner.launcher.graphs))
         self._both = (self.main, self.plain)
         self._waiting: dict[Sequence, Scheduler] = {}  # in the order of their arrival
 

@@ -31,6 +31,14 @@ from eagle.training.state import RunFolder
 
 log = logging.getLogger(__name__)
 
+# Each with its section and default. They count in a folder's name only when they are set.
+NEWER_KEYS = (
+    ("head", "options", {}),
+    ("target", "quantize", None),
+    ("decode", "drafters", []),
+    ("decode", "frequent_tokens", None),
+)
+
 Measure = Callable[[Engine, Path, Path], object]  # an engine, its head's folder, and the point's
 
 
@@ -95,7 +103,8 @@ def _trained_head(out: Path, job: TrainingJob, arch: Architecture, target: LazyT
         final_tap = target.final_tap
         taps = [] if is_online(job.data) else sorted({*arch.taps, *default_taps(final_tap), final_tap})
         target_identity = (target.name, job.target.dtype, job.target.template_args)
-        store = _folder(out, "store", target_identity, data_settings(job.data), taps)
+        quantization = [job.target.quantize] if job.target.quantize else []
+        store = _folder(out, "store", target_identity, data_settings(job.data), taps, *quantization)
         with claim(store, wait=True):
             capture(target, job.data, taps, store)  # with seed 0, so a point's seed changes only its training
         job = replace(job, data=DataConfig(path=str(store), max_rejects=job.data.max_rejects))
@@ -109,9 +118,9 @@ def _naming_settings(settings: dict[str, Any]) -> dict[str, Any]:
     naming = copy.deepcopy(settings)
     naming.pop("plugins", None)  # what is used of them is named in other settings
     naming.get("decode", {}).pop("cache_gib", None)
-    for section, key in (("head", "options"), ("decode", "drafters")):
+    for section, key, unset in NEWER_KEYS:
         values = naming.get(section, {})
-        if key in values and not values[key]:
+        if key in values and values[key] == unset:
             del values[key]
     return naming
 

@@ -146,4 +146,4 @@ def input_device(model: PreTrainedModel) -> torch.device:
     """Where the embedding runs. An offloaded weight is a placeholder, but its hook knows."""
     embedding = model.get_input_embeddings()
     placed = getattr(getattr(embedding, "_hf_hook", None), "execution_device", None)
-    return embedding.weight.device if placed is None else torch.device(placed)
+    return next(embedding.parameters()).device if placed is None else torch.device(placed)

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,8 @@ from transformers.modeling_utils import load_state_dict
 from transformers.utils import cached_file
 from transformers.utils.hub import get_checkpoint_shard_files
 
+from eagle.backends import cpu
+from eagle.backends.stored import load_stored
 from eagle.config import DEFAULT_TARGET, TargetConfig
 from eagle.errors import UserError
 from eagle.ranks import join_ranks
@@ -101,7 +104,9 @@ def load_target(settings: TargetConfig) -> Target:
     name = canonical_name(settings)
     config = read_config(settings)
     stored_dtype = config.dtype  # loading overwrites it
-    model = load_model(settings, config)
+    load = partial(load_model, settings, config)
+    narrow_dtype = _dtype_to_keep(settings, config)
+    model = load_stored(load, narrow_dtype) if narrow_dtype else load()
     tokenizer = _tokenizer(settings)
     identity = Identity.of(_saved_tensors(name, config), tokenizer, config)
     target = Target(model, tokenizer, settings, name, identity)
@@ -113,6 +118,16 @@ def read_identity(settings: TargetConfig, config: PreTrainedConfig) -> Identity:
     """Compute the target's identity from its files, so that dtype, device and placement cannot change it."""
     tensors = _saved_tensors(canonical_name(settings), config)
     return Identity.of(tensors, _tokenizer(settings), config)
+
+
+def _dtype_to_keep(settings: TargetConfig, config: PreTrainedConfig) -> torch.dtype | None:
+    """The 16-bit dtype of all the matrices in the model's files, if it has one and will be packed for a CPU."""
+    is_placed = settings.device_map or settings.tensor_parallel > 1
+    is_fp32_on_cpu = settings.dtype in ("auto", "float32") and _device(settings.device).type == "cpu"
+    if is_placed or not (is_fp32_on_cpu and settings.pack and cpu.SUPPORTED):
+        return None
+    dtypes = {tensor.dtype for _, tensor in _saved_tensors(canonical_name(settings), config) if tensor.dim() == 2}
+    return dtypes.pop() if dtypes in ({torch.bfloat16}, {torch.float16}) else None
 
 
 def _saved_tensors(name: str, config: PreTrainedConfig) -> Iterator[tuple[str, Tensor]]:

@@ -14,6 +14,7 @@ from transformers.core_model_loading import revert_weight_conversion
 from eagle.attention import WARM_BYTES, Attention, AttentionMetadata, CacheSpans, KVCache, Span, upload
 from eagle.backends import Pass, Prepared, Tuning, choose_kernel, choose_tuning, prepare
 from eagle.backends.flash import PAGE_SLOTS
+from eagle.backends.stored import StoredLinear
 from eagle.config import DecodeConfig, TargetConfig
 from eagle.errors import UserError
 from eagle.target import bridge
@@ -64,6 +65,8 @@ class Target:
             self._connect()
         except ValueError as error:
             raise UserError(f"{self.name} ({type(model).__name__}) cannot be a target: {error}") from error
+        if self.settings.quantize:  # it changes the results, so it cannot wait until speed matters
+            self.prepare()
 
     def _connect(self) -> None:
         """Route the model's attention to ours, and check that its logits stay the same."""
@@ -87,6 +90,9 @@ class Target:
             run = partial(self.backend.run_examples, (), 2)
             self._wanted_tuning = choose_tuning(self.settings, self._kernel, self.model, self.device, run)
             prepare(self.backend, self._wanted_tuning, list(self.layers))
+        # Only in a recorded pass is a token's result the same in every batch and tree, to the bit that rounding needs.
+        if self.settings.quantize and not self.backend.tuning.recorded:
+            raise UserError(f"target.quantize=int8 needs recorded passes, which {self.name} cannot have")
         return self._wanted_tuning
 
     @torch.inference_mode()
@@ -174,19 +180,27 @@ class Target:
         return self.embedding(torch.arange(self.config.vocab_size, device=self.device))
 
     @torch.no_grad()
-    def output_weights(self) -> tuple[Tensor, Tensor]:
-        """The output layer's weight [V, H] and bias [V], on the target's first device."""
+    def output_weights(self, ids: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """The output layer's weight [n, H] and bias [n] for these tokens, or for all, on the target's first device."""
         identity = torch.eye(self.config.hidden_size, dtype=self.dtype, device=self.device)
-        bias = self.output(torch.zeros_like(identity[:1])).to(self.device)
-        weight = self.output.weight
-        if type(weight) is not nn.Parameter or weight.is_meta or len(weight) != bias.shape[1]:
+        with torch.inference_mode():
+            (bias,) = self.output(torch.zeros_like(identity[:1])).to(self.device)
+        weight: Any = self.output.stored if isinstance(self.output, StoredLinear) else self.output.weight
+        if type(weight) not in (nn.Parameter, Tensor) or weight.is_meta or len(weight) != len(bias):
             # A placeholder under offload, a shard under tensor parallelism: only a call gives the truth.
             weight = torch.cat([self.output(rows).to(self.device) - bias for rows in identity.split(512)]).T
-        return weight.detach().to(self.device), bias[0]
+        weight = weight.detach().to(self.device)
+        if ids is not None:
+            weight, bias = weight[ids], bias[ids]
+        weight = weight.to(self.dtype)
+        if isinstance(self.output, StoredLinear):
+            self.output.release()
+        return weight, bias.clone()
 
     def record(self) -> dict[str, Any]:
         """What a store or a head notes of the target that it was made with."""
-        return {"target": self.name, "identity": asdict(self.identity), "fingerprint": self.fingerprint}
+        record = {"target": self.name, "identity": asdict(self.identity), "fingerprint": self.fingerprint}
+        return record | {"quantize": self.settings.quantize} if self.settings.quantize else record
 
     def differences(self, record: Mapping[str, Any]) -> list[str]:
         """Each way in which this target is not the one of a `record`. Older records have only the fingerprint."""
@@ -200,6 +214,7 @@ class Target:
             "target": self.name,
             "identity": asdict(self.identity),
             "dtype": str(self.dtype).removeprefix("torch."),
+            "quantize": self.settings.quantize,
             "kernel": self.backend.describe_kernel(),
             "tuning": self.backend.describe(),
         }

@@ -77,7 +77,12 @@ class TrainingJob:
             data = {"store": None} | data_settings(self.data)
         target = self.target
         return {
-            "target": {"name": canonical_name(target), "dtype": target.dtype, "template_args": target.template_args},
+            "target": {
+                "name": canonical_name(target),
+                "dtype": target.dtype,
+                "template_args": target.template_args,
+                "quantize": target.quantize,
+            },
             "head": asdict(self.head),
             "data": data,
             "train": asdict(self.train),

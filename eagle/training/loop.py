@@ -9,9 +9,10 @@ from itertools import islice
 from typing import Any
 
 from eagle.console import progress as progress_bar
-from eagle.decoding.noise import derive_seed
+from eagle.decoding.seeds import derive_seed
 from eagle.errors import UserError
 from eagle.files import writing
+from eagle.methods.vocabulary import frequent_tokens
 from eagle.ranks import Ranks
 from eagle.training.batches import Loader, epochs
 from eagle.training.best import BestHead
@@ -110,7 +111,11 @@ class Trainer:
                 )
             self._log(record)
         head = self.objective.head
-        head.trained_length = max(head.trained_length or 0, int(self.loader.store.train.lengths.max()))
+        split = self.loader.store.train
+        head.trained_length = max(head.trained_length or 0, int(split.lengths.max()))
+        if head.arch.draft_vocab_size == head.arch.vocab_size:
+            token_counts = split.token_counts(head.arch.vocab_size)
+            head.frequent_tokens = frequent_tokens(self.loader.target, token_counts, head.frequent_tokens)
         if self.progress.finished:
             log.warning(
                 "%s was missing, and is rebuilt from the last step, which may not be the best", self.folder.head

@@ -43,9 +43,10 @@ class Objective(nn.Module):
             head.embed_tokens.requires_grad_(head.arch.narrow)
         if dtype == torch.float32 and target.device.type == "cpu":
             speed_up_linear_layers(head)
-        weight, bias = target.output_weights()
-        kept = head.target_ids() if head.arch.draft_vocab_size < len(weight) else slice(None)
-        self._teacher_layer = (weight[kept].to(dtype), bias[kept].to(dtype) if bias.any() else None)
+        weight, bias = target.output_weights(
+            head.target_ids() if head.arch.draft_vocab_size < target.vocab_size else None
+        )
+        self._teacher_layer = (weight.to(dtype), bias.to(dtype) if bias.any() else None)
 
     def forward(self, batch: PackedBatch, seed: int = 0) -> Tensor:
         """The loss, summed over supervised tokens and weighted over steps."""

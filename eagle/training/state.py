@@ -88,6 +88,7 @@ class RunFolder:
         grown = all(old[key] is None or new[key] is None or new[key] >= old[key] for key in LIMITS)
         free = (*FREE, *LIMITS) if progress.finished and grown else FREE
         before["train"] = {key: value for key, value in before["train"].items() if key not in free}
+        before["target"].setdefault("quantize", None)  # older runs are all exact
         if changes := changed_settings(before, settings):
             raise Refusal(f"{self.path} holds a run with other settings ({'; '.join(changes)}); use another out")
         target.check(before if "identity" in before else head or {}, self.path)

@@ -10,14 +10,12 @@ from safetensors.torch import load_file
 
 from eagle import Engine
 from eagle.checkpoints import save_head
-from eagle.decoding import planner
-from eagle.decoding.costs import RoundCosts
 from eagle.decoding.policy import SizePolicy
 from eagle.decoding.prefixes import PrefixCache
 from eagle.decoding.shapes import EAGLE1_PATHS, PLAIN
 from eagle.methods.autoregressive.drafter import AutoregressiveDrafter
 from tests import paper, tiny
-from tests.scripted import with_drafter
+from tests.scripted import with_costs, with_drafter
 
 
 @pytest.fixture(scope="module", params=["eagle1", "eagle3"])
@@ -84,13 +82,6 @@ def test_lookup_proposes_what_followed_the_longest_match_and_is_counted_apart(st
         r for g in engine.generate(tiny.prompts(8), mode="plain", lookup=True, max_new_tokens=100) for r in g.rounds
     ]
     assert sum(r.lookup for r in rounds) > 0 == sum(r.head for r in rounds)
-
-
-def with_costs(monkeypatch, node, level):
-    """A machine on which a pass takes 1 + `node` for each token, and a level of the head takes `level`."""
-    tokens = np.array([1, 2, 3, 4])
-    costs = RoundCosts(tokens, 1 + node * tokens, narrow_level=level, wide_level=level)
-    monkeypatch.setattr(planner, "measure_costs", lambda *_: costs)
 
 
 def auto_rounds(target, head, **settings):

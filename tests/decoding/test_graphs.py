@@ -13,12 +13,11 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from eagle import Engine
-from eagle.backends import packing
-from eagle.backends.cuda.graphs import Graphs
+from eagle.backends import packing, sampling
+from eagle.backends.cuda.graphs import CudaGraphs
 from eagle.backends.cuda.host_reads import reads_on_host
-from eagle.decoding import planner, sampling
-from eagle.decoding.costs import RoundCosts
 from tests import tiny
+from tests.scripted import with_costs
 
 NEW = 14
 
@@ -41,8 +40,8 @@ def captures(monkeypatch, caplog):
 
         return result, replay
 
-    monkeypatch.setattr(Graphs, "_capture", capture)
-    monkeypatch.setattr(sampling, "HOST", "none")
+    monkeypatch.setattr(CudaGraphs, "_capture", capture)
+    monkeypatch.setattr(sampling, "_cpu_kernels", lambda: None)
     yield captured
     assert not [record for record in caplog.get_records("call") if "runs without" in record.getMessage()]
 
@@ -112,16 +111,14 @@ def test_auto_measures_its_costs_in_graphs_and_keeps_the_text(small, captures):
 
 def test_in_graphs_auto_settles_on_smaller_trees_as_nodes_cost_more(target, trained_head, monkeypatch):
     """The choice does not depend on capturing, so each round is simply run."""
-    monkeypatch.setattr(Graphs, "run", lambda self, key, function, inputs: function(inputs))
+    monkeypatch.setattr(CudaGraphs, "run", lambda self, key, function, inputs: function(inputs))
     engine = Engine(target, trained_head)
     monkeypatch.setattr(target.backend, "tuning", replace(target.backend.tuning, graphs=True))
     prompts = [f"question {n}" for n in range(8)]
     expected = [generation.token_ids for generation in engine.generate(prompts, mode="plain", max_new_tokens=30)]
-    tokens = np.array([1, 2, 3, 4])
     usual_sizes = []
     for node in (0.0, 0.01, 9.0):
-        costs = RoundCosts(tokens, 1 + node * tokens, narrow_level=0.001, wide_level=0.001)
-        monkeypatch.setattr(planner, "measure_costs", lambda *_, costs=costs: costs)
+        with_costs(monkeypatch, node, level=0.001)
         found = Engine(target, trained_head).generate(prompts, max_new_tokens=30)
         assert [generation.token_ids for generation in found] == expected
         sizes = [round_.drafted + 1 for generation in found for round_ in generation.rounds]
@@ -137,7 +134,7 @@ def test_a_round_that_cannot_be_captured_runs_eagerly_and_says_so(small, monkeyp
         function()
         raise RuntimeError("operation not permitted when stream is capturing")
 
-    monkeypatch.setattr(Graphs, "_capture", capture)
+    monkeypatch.setattr(CudaGraphs, "_capture", capture)
     _, engine = engines(small)
     assert engine.generate([1, 2], mode="chain", max_new_tokens=NEW).token_ids == tiny.greedy(small, [1, 2], NEW)
     assert caplog.text.count("Decoding runs without CUDA graphs, which is slower: operation not permitted") == 1
@@ -160,7 +157,7 @@ def test_graphs_are_refused_without_a_gpu(stock):
 @pytest.mark.parametrize("gpu_layers", [True, False])
 def test_compiled_layers_give_the_same_tokens_and_never_recompile(monkeypatch, gpu_layers):
     if gpu_layers:
-        monkeypatch.setattr("eagle.backends.cpu.modules.PackedLinear", lambda w, b, _: packing.plain_linear(w, b))
+        monkeypatch.setattr("eagle.backends.cpu.modules.PackedLinear", lambda w, b, *_: packing.plain_linear(w, b))
     stock = tiny.model("qwen2", num_hidden_layers=2)
     target = tiny.target(stock, kernel="torch_flash", pack=True, compile=True)
     engine, prompts = Engine(target, tiny.head(target) if gpu_layers else None), tiny.prompts(3)

@@ -13,7 +13,7 @@ from transformers import (
 )
 
 from eagle import DecodeConfig, Engine
-from eagle.decoding.noise import gumbel
+from eagle.backends.noise import gumbel
 from eagle.decoding.sampling import Sampler
 from eagle.decoding.sequence import Sequence
 from eagle.decoding.tree import Tree

@@ -142,12 +142,12 @@ def test_saved_heads_compute_what_the_papers_define(stock, target, settings, tmp
 
 
 @pytest.mark.parametrize("settings", HEADS[:5], ids=str)
-def test_a_packed_head_drafts_as_the_trained_one_does_within_16_bit_rounding(stock, settings):
+def test_a_packed_head_drafts_as_the_trained_one_does_within_8_bit_rounding(stock, settings):
     target = tiny.target(stock, pack=True, compile=None)
     target.prepare()
     head = tiny.head(target, **settings)
     expected = unrolled_logits(head, target, dense=True)[:, 5]
-    assert (cached_logits(head, target, 5) - expected).norm() < 5e-3 * expected.norm()
+    assert (cached_logits(head, target, 5) - expected).norm() < 0.02 * expected.norm()
 
 
 @pytest.mark.parametrize("kind", ["eagle1", "eagle3"])

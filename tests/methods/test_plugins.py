@@ -15,7 +15,7 @@ import torch
 
 from eagle import DataConfig, Engine, HeadConfig, TargetConfig, TrainConfig, register_head, train
 from eagle.backends import cpu
-from eagle.backends.cuda.graphs import Graphs
+from eagle.backends.cuda.graphs import CudaGraphs
 from eagle.checkpoints import Checkpoint, save_head
 from eagle.cli import main
 from eagle.decoding import DraftBudget, Drafter, register_drafter
@@ -73,11 +73,11 @@ def test_the_example_pads_its_batch_for_cuda_graphs(stock, target, chats, monkey
     batch_sizes = set()
 
     def run(self, key, function, inputs):
-        batch_sizes.add(len(inputs.drafts[0]))
+        batch_sizes.add(len(inputs[0].prepared[0]))
         return function(inputs)
 
     engine = Engine(target, tiny.head(target, kind="medusa"))
-    monkeypatch.setattr(Graphs, "run", run)
+    monkeypatch.setattr(CudaGraphs, "run", run)
     monkeypatch.setattr(target.backend, "tuning", replace(target.backend.tuning, graphs=True))
     found = engine.generate(chats[:3], mode="chain", batch_size=3, max_new_tokens=8)
     assert [generation.token_ids for generation in found] == [tiny.greedy(stock, chat, 8) for chat in chats[:3]]
@@ -183,7 +183,7 @@ def test_a_head_that_cannot_be_recorded_falls_back_and_says_why(stock, chats, ca
     engine = Engine(target, tiny.head(target, kind="gated"))
     assert "The head runs without recorded passes, which is slower: it uses" in caplog.text
     assert "softmax" in caplog.text
-    assert engine.prepared_head.backend.describe() == ["packed 16-bit weights"]
+    assert engine.prepared_head.backend.describe() == ["packed 8-bit weights"]
     assert target.backend.tuning.recorded
     assert engine.generate(chats[0], mode="chain", max_new_tokens=NEW).token_ids == tiny.greedy(stock, chats[0], NEW)
 

@@ -12,12 +12,14 @@ from eagle.backends.cpu.simd import (
     kernel,
     larger,
     load,
+    read_bfloat16,
+    read_float16,
     root,
     splat,
     store,
     total,
 )
-from eagle.backends.cpu.steps import Op, locate
+from eagle.backends.cpu.steps import BFLOAT16, FLOAT16, Op, locate
 
 
 @kernel
@@ -88,6 +90,18 @@ def _rowwise(step: Any, out: int, a: int) -> None:
 
 
 @kernel
+def _embed(step: Any, out: int, token_id: int, table: int) -> None:
+    first = min(max(token_id, 0), step.rows - 1) * step.size  # no id may read outside the table
+    for index in range(step.size):
+        if step.dtype == BFLOAT16:
+            floats(out)[index] = read_bfloat16(table + 2 * (first + index))
+        elif step.dtype == FLOAT16:
+            floats(out)[index] = read_float16(table + 2 * (first + index))
+        else:
+            floats(out)[index] = floats(table)[first + index]
+
+
+@kernel
 def calculate(job: Any, step: Any, token: int) -> None:
     """Run one arithmetic step for one token of the job."""
     op = step.op
@@ -111,10 +125,6 @@ def calculate(job: Any, step: Any, token: int) -> None:
     elif op == Op.ERF:
         _error_function(step, out, a, b)
     elif op == Op.EMBED:
-        token_id = int(floats(a)[0])
-        row = min(max(token_id, 0), step.rows - 1)  # no id may read outside the table
-        embedding = b + row * step.size * FLOAT
-        for index in range(0, step.size, LANES):
-            store(out + index * FLOAT, step.size - index, load(embedding + index * FLOAT, step.size - index))
+        _embed(step, out, int(floats(a)[0]), b)
     else:
         _rowwise(step, out, a)

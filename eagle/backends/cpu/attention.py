@@ -2,27 +2,34 @@
 
 The queries that share a key head lie along a vector's lanes. Each key is then read once for all of them, and the
 running softmax needs no sum across lanes.
+
+A query's result is the same to the last bit in any batch, chunk or tree. Its keys are summed in order of position, a
+hidden one adds zero, and the softmax works in base 2, so that its rescaling is by powers of two and rounds nothing.
 """
 
 from typing import Any
+
+from numpy import float32
 
 from eagle.backends.cpu import HEAD_DIMS
 from eagle.backends.cpu.simd import (
     FLOAT,
     LANES,
-    TILE_ROWS,
+    LOG2_E,
     exp,
+    exp2_below,
     flags,
     floats,
     integers,
     kernel,
     larger,
     load,
-    make_tile,
+    nearest,
     splat,
     store,
 )
 from eagle.backends.cpu.steps import locate
+from eagle.backends.cpu.tiles import TILE_ROWS, make_tile
 
 WIDEST = max(HEAD_DIMS)
 CHUNK = 48  # keys that are scored before the softmax moves on
@@ -152,18 +159,20 @@ def _load_queries(
         store(scratch + SUMS + at, LANES, splat(0.0))
     store(scratch + ZEROS, LANES, splat(0.0))
     store(scratch + PER_LANE, LANES, splat(HIDDEN))
+    scale = float32(step.scale * LOG2_E)
     begin = job.slots
     end = 0
     for lane in range(lanes):
         query = floats(_lane_address(job, step, step.a, sequence, kv_head, first + lane))
         for at in range(step.size):
-            floats(scratch + QUERIES)[at * LANES + lane] = query[at] * step.scale
+            floats(scratch + QUERIES)[at * LANES + lane] = query[at] * scale
         oldest, after_newest = _visible_range(job, step, sequence, (first + lane) // step.group)
         integers(scratch + OLDEST)[lane] = oldest
         begin = min(begin, oldest)
         end = max(end, after_newest)
         if step.c:
-            floats(scratch + PER_LANE)[lane] = floats(step.c)[kv_head * step.group + (first + lane) % step.group]
+            sink = floats(step.c)[kv_head * step.group + (first + lane) % step.group]
+            floats(scratch + PER_LANE)[lane] = sink * LOG2_E
     return begin, end
 
 
@@ -185,9 +194,10 @@ def _score(step: Any, count: int, keys: int, values: int, scratch: int) -> None:
             (later_keys, own_values),
         )
     if step.softcap:
+        cap = step.softcap * LOG2_E
         for at in range(scores, scores + count * VECTOR, VECTOR):
-            tanh = splat(1.0) - splat(2.0) / (exp(load(at, LANES) * (2 / step.softcap)) + 1.0)
-            store(at, LANES, tanh * step.softcap)
+            tanh = splat(1.0) - splat(2.0) / (exp(load(at, LANES) * (2 / cap)) + 1.0)
+            store(at, LANES, tanh * cap)
 
 
 @kernel
@@ -206,18 +216,18 @@ def _add_values(lanes: int, count: int, width: int, sums: int, weights: int, val
 
 
 @kernel
-def _attend_lanes(job: Any, step: Any, sequence: int, kv_head: int, first: int, scratch: int) -> None:
+def _attend_lanes(job: Any, step: Any, sequence: int, kv_head: int, first: int, lanes: int, scratch: int) -> None:
     """Attention for up to LANES queries of one sequence and key head, from the `first` on."""
     width = step.size * FLOAT
     sums = scratch + SUMS
     scores = scratch + SCORES
     per_lane = floats(scratch + PER_LANE)
-    lanes = min(LANES, _query_count(job, sequence) * step.group - first)
     begin, end = _load_queries(job, step, sequence, kv_head, first, lanes, scratch)
 
     # A sink is a key that has been seen already. Without one, this weight vanishes at the first real score.
-    largest = load(scratch + PER_LANE, LANES)
-    denominator = splat(1.0)
+    sink = load(scratch + PER_LANE, LANES)
+    largest = nearest(sink)
+    denominator = exp2_below(sink, largest)
     for start in range(begin, end, CHUNK):
         count = min(CHUNK, end - start)
         keys = _cached(job, step, KEYS, sequence, kv_head) + start * width
@@ -230,10 +240,11 @@ def _attend_lanes(job: Any, step: Any, sequence: int, kv_head: int, first: int, 
         previous = largest
         for at in score_addresses:
             largest = larger(largest, load(at, LANES))
-        rescale = exp(previous - largest)
+        largest = nearest(largest)
+        rescale = exp2_below(previous, largest)
         denominator = denominator * rescale
         for at in score_addresses:
-            weight = exp(load(at, LANES) - largest)
+            weight = exp2_below(load(at, LANES), largest)
             store(at, LANES, weight)
             denominator = denominator + weight
         store(scratch + PER_LANE, LANES, rescale)
@@ -254,8 +265,12 @@ def attend(job: Any, step: Any, thread: int, threads: int, scratch: int) -> None
     """This thread's share of a layer's attention. Threads take turns, so that all have a part in long sequences."""
     turn = 0
     for sequence in range(job.sequences):
+        queries = _query_count(job, sequence) * step.group
+        parts = (queries + LANES - 1) // LANES
         for kv_head in range(step.rows):
-            for first in range(0, _query_count(job, sequence) * step.group, LANES):
+            for part in range(parts):
                 if turn == thread:
-                    _attend_lanes(job, step, sequence, kv_head, first, scratch)
+                    first = queries * part // parts
+                    lanes = queries * (part + 1) // parts - first
+                    _attend_lanes(job, step, sequence, kv_head, first, lanes, scratch)
                 turn = (turn + 1) % threads

@@ -1,60 +1,61 @@
 """The two steps that work across tokens. Each can be called on its own, or be taken into a recorded pass."""
 
 from array import array
-from functools import lru_cache
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from eagle.attention import AttentionMetadata, LayerSpec
-from eagle.backends.cpu.product import DTYPES, PANEL
+from eagle.backends.cpu.panels import exact_dtype, pack_panels, unpack_panels
 from eagle.backends.cpu.runtime import CacheAccess, empty, launch
-from eagle.backends.cpu.steps import CONSTANTS, FRAMES, Op, table
+from eagle.backends.cpu.steps import ARGUMENTS, CONSTANTS, FRAMES, Op, dtype_index, single_step, table
+from eagle.backends.cpu.tiles import GROUP, PANEL
 
 
 class PackedLinear(nn.Module):
-    """A linear layer in fp32 arithmetic.
+    """A linear layer from fp32 to fp32.
 
-    Its weights are held in 16 bits where that changes none of them, as with a 16-bit checkpoint, or where `lossy`
-    allows it. Otherwise they stay fp32.
+    Its arithmetic is fp32, and its weights are held in 16 bits where that changes none of them. If it is `quantized`,
+    8-bit weights multiply 16-bit integers instead. `reused` weights should stay in the processor's cache, as a head's.
     """
 
-    def __init__(self, weight: Tensor, bias: Tensor | None, lossy: bool = False) -> None:
+    def __init__(self, weight: Tensor, bias: Tensor | None, quantized: bool = False, reused: bool = False) -> None:
         super().__init__()
         self.out_features, self.in_features = weight.shape
-        padding = -self.out_features % PANEL
-        padded = nn.functional.pad(weight.to(_storage_dtype(weight, lossy)), (0, 0, 0, padding))
-        if bias is None:
-            bias = weight.new_zeros(self.out_features)
         # These are plain attributes, so that no cast or move of the model takes them from under the steps.
-        self.panels = padded.unflatten(0, (-1, PANEL)).transpose(1, 2).contiguous()  # [panels, inputs, PANEL]
-        self.padded_bias = nn.functional.pad(bias, (0, padding)).contiguous()
+        self.panels = pack_panels(weight, torch.int8 if quantized else exact_dtype(weight))
+        self.padded_bias = empty(len(self.panels) * PANEL).zero_()
+        if bias is not None:
+            self.padded_bias[: self.out_features] = bias
         self.bits = 8 * self.panels.itemsize
-        self.reused = lossy  # a head runs several times a round, so its weights should stay in the processor's cache
+        # The floats that a token's input takes once it is quantised: two integers fit in each, and its scale follows.
+        self.quantized_size = (self.in_features + -self.in_features % GROUP) // 2 + 1 if quantized else 0
+        self.quantize_step = {"op": Op.QUANTIZE, "size": self.in_features}
+        self.product_step = {
+            "op": Op.PRODUCT,
+            "rows": len(self.padded_bias),
+            "size": self.in_features,
+            "dtype": dtype_index(self.panels.dtype),
+            "reused": reused,
+            "b": (CONSTANTS, 0, self.panels.data_ptr()),
+            "c": self.padded_bias.data_ptr(),
+        }
+        source, out, integers = ((region, 0, 0) for region in (FRAMES, ARGUMENTS, ARGUMENTS + 1))
+        steps = [self.quantize_step | {"a": source, "out": integers}] if quantized else []
+        self._steps = table([*steps, self.product_step | {"a": integers if quantized else source, "out": out}])
 
     @property
     def weight(self) -> Tensor:
         """[outputs, inputs], unpacked for code that reads a layer's weight."""
-        return self.panels.transpose(1, 2).flatten(0, 1)[: self.out_features].float()
-
-    def step(self) -> dict[str, Any]:
-        return {
-            "op": Op.PRODUCT,
-            "rows": len(self.padded_bias),
-            "size": self.in_features,
-            "dtype": DTYPES.index(str(self.panels.dtype).removeprefix("torch.")),
-            "reused": self.reused,
-            "b": (CONSTANTS, 0, self.panels.data_ptr()),
-            "c": self.padded_bias.data_ptr(),
-        }
+        return unpack_panels(self.panels)[: self.out_features, : self.in_features]
 
     def forward(self, x: Tensor) -> Tensor:
         if x.dtype != torch.float32 or x.shape[-1] != self.in_features:
             raise RuntimeError(f"a packed layer of {self.in_features} fp32 inputs was given {x.dtype} {tuple(x.shape)}")
+        tokens = x.numel() // self.in_features
         out = empty(*x.shape[:-1], len(self.padded_bias))
-        launch(_single_step(**self.step()), x.numel() // self.in_features, (x.contiguous(), out))
+        launch(self._steps, tokens, (x.contiguous(), out, empty(tokens, self.quantized_size)))
         if len(self.padded_bias) == self.out_features:
             return out
         return out[..., : self.out_features]
@@ -79,20 +80,5 @@ def attend(query: Tensor, keys: Tensor, values: Tensor, metadata: AttentionMetad
     tokens, heads, _ = query.shape
     out = empty(*query.shape)
     cache = CacheAccess(array("q", (keys.data_ptr(), values.data_ptr())), keys.shape[1], metadata)
-    launch(_single_step(**attention_step(spec, heads, layer=0)), tokens, (query.contiguous(), out), cache)
+    launch(single_step(**attention_step(spec, heads, layer=0)), tokens, (query.contiguous(), out), cache)
     return out
-
-
-@lru_cache(1024)
-def _single_step(**step: Any) -> np.ndarray:
-    """A table of this one step, which reads the first tensor of its launch and writes the second."""
-    return table([step | {"a": (FRAMES, 0, 0), "out": (FRAMES + 1, 0, 0)}])
-
-
-def _storage_dtype(weight: Tensor, lossy: bool) -> torch.dtype:
-    if lossy and weight.abs().max() < 2**15:
-        return torch.float16
-    for dtype in (torch.bfloat16, torch.float16):
-        if torch.equal(weight.to(dtype).float(), weight):
-            return dtype
-    return torch.float32

@@ -11,10 +11,8 @@ from torch.nn.modules.module import register_module_forward_hook
 from eagle.attention import AttentionMetadata, KVCache, LayerSpec
 from eagle.backends.cpu.recorder import RecordedStep, Recorder, storage
 from eagle.backends.cpu.runtime import CacheAccess, empty, launch
-from eagle.backends.cpu.simd import FLOAT
+from eagle.backends.cpu.simd import CACHE_LINE, FLOAT
 from eagle.backends.cpu.steps import ARGUMENTS, CONSTANTS, FRAMES, Op, table
-
-CACHE_LINE = 64  # bytes
 
 
 class RecordedPass:
@@ -43,7 +41,7 @@ class RecordedPass:
 
         def operand(tensor: Tensor) -> tuple[int, int, int]:
             key = storage(tensor)
-            offset = int(tensor.storage_offset()) * FLOAT
+            offset = int(tensor.storage_offset()) * tensor.itemsize
             stride = tensor.stride(0) * FLOAT if tensor.dim() == 2 else 0
             if key in regions:
                 return regions[key], stride, offset

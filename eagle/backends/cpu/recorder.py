@@ -18,7 +18,7 @@ from eagle.attention import Attention, LayerSpec
 from eagle.backends.cpu.modules import PackedLinear, attention_step
 from eagle.backends.cpu.rewrites import REWRITES
 from eagle.backends.cpu.runtime import empty
-from eagle.backends.cpu.steps import Op
+from eagle.backends.cpu.steps import Op, dtype_index
 
 aten = torch.ops.aten
 
@@ -63,6 +63,7 @@ class Recorder(TorchDispatchMode):
         super().__init__()
         self.steps: list[RecordedStep] = []
         self.varying = {storage(tensor) for tensor in inputs}  # all other memory is the same for every token
+        self._lookups: dict[int, RecordedStep] = {}  # by the storage of their result
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -89,9 +90,15 @@ class Recorder(TorchDispatchMode):
 
     def note_linear(self, module: nn.Module, args: tuple, out: Tensor) -> None:
         """A forward hook for all modules."""
-        if isinstance(module, PackedLinear):
-            with _disable_current_modes():
-                self.add(RecordedStep({"out": out, "a": self.contiguous(args[0])}, module.step()))
+        if not isinstance(module, PackedLinear):
+            return
+        with _disable_current_modes():
+            source = self.contiguous(args[0])
+            if module.quantized_size:
+                integers = empty(module.quantized_size)
+                self.add(RecordedStep({"out": integers, "a": source}, module.quantize_step))
+                source = integers
+            self.add(RecordedStep({"out": out, "a": source}, module.product_step))
 
     def attention(self, specs: Sequence[LayerSpec]) -> Attention:
         return [_RecordedAttention(self, layer, spec) for layer, spec in enumerate(specs)]
@@ -113,9 +120,17 @@ class Recorder(TorchDispatchMode):
 
     def _translate(self, op: Any, args: tuple, kwargs: dict[str, Any], out: Any) -> bool:
         """Add the steps for one of torch's operations, and return whether it has any."""
+        first = args[0]
+        if op == aten.embedding and not self._varies(first) and first.is_contiguous() and args[1].numel() == 1:
+            fields = {"op": Op.EMBED, "rows": len(first), "size": first.shape[1], "dtype": dtype_index(first.dtype)}
+            self._lookups[storage(out)] = RecordedStep({"a": args[1], "b": first}, fields)
         if not isinstance(out, Tensor) or out.dtype not in (torch.float32, torch.int64):
             return False
-        first = args[0]
+        # A lookup gives fp32, so one in a 16-bit table becomes a step only when its result is widened.
+        looked_up = first if op == aten._to_copy and first.itemsize == 2 and first.is_contiguous() else out
+        if op in (aten.embedding, aten._to_copy) and (lookup := self._lookups.get(storage(looked_up))):
+            self.add(RecordedStep(lookup.operands | {"out": out}, lookup.fields))
+            return out.numel() == lookup.fields["size"]
         changes_a_constant = out is first and not self._varies(out)
         if op in BINARY and not kwargs and not changes_a_constant:
             self._elementwise(BINARY[op], out, *args)
@@ -127,9 +142,6 @@ class Recorder(TorchDispatchMode):
             runs = self.contiguous(first).view(-1, first.shape[-1])
             fields = {"op": Op.SUM, "rows": len(runs), "size": runs.shape[1]}
             self.add(RecordedStep({"out": out.view(-1, 1), "a": runs}, fields))
-        elif op == aten.embedding and not self._varies(first) and first.is_contiguous() and args[1].numel() == 1:
-            fields = {"op": Op.EMBED, "rows": len(first), "size": first.shape[1]}
-            self.add(RecordedStep({"out": out, "a": args[1], "b": first}, fields))
         else:
             return False
         return True

@@ -5,6 +5,7 @@ import hashlib
 import logging
 from array import array
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,9 +16,12 @@ from numba import types
 from torch import Tensor
 
 from eagle.attention import AttentionMetadata
+from eagle.backends import noise
 from eagle.backends.cpu.arithmetic import calculate
 from eagle.backends.cpu.attention import SCRATCH, attend, write_kv
-from eagle.backends.cpu.product import multiply
+from eagle.backends.cpu.choosing import choose
+from eagle.backends.cpu.graphs import run_launch
+from eagle.backends.cpu.product import multiply, quantize
 from eagle.backends.cpu.simd import kernel, memory, stack
 from eagle.backends.cpu.steps import JOB, STEP, Op
 
@@ -43,10 +47,15 @@ def _run_token_steps(job: Any, steps: Any, first: int, thread: int, threads: int
         end += 1
     for token in range(job.tokens * thread // threads, job.tokens * (thread + 1) // threads):
         for index in range(first, end):
-            if steps[index].op == Op.WRITE_KV:
-                write_kv(job, steps[index], token)
+            step = steps[index]
+            if step.op <= Op.EMBED:
+                calculate(job, step, token)
+            elif step.op == Op.QUANTIZE:
+                quantize(job, step, token)
+            elif step.op == Op.WRITE_KV:
+                write_kv(job, step, token)
             else:
-                calculate(job, steps[index], token)
+                choose(job, step, token)
     return end
 
 
@@ -80,13 +89,13 @@ def _compile(sources: str) -> Any:
         return numba.cfunc(signature, error_model="numpy")(work)
 
 
-_sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
-_work = _compile(hashlib.sha256(_sources).hexdigest())
+_sources = [*sorted(Path(__file__).parent.glob("*.py")), Path(noise.__file__)]
+_work = _compile(hashlib.sha256(b"".join(path.read_bytes() for path in _sources)).hexdigest())
 
 
-def empty(*shape: int) -> Tensor:
+def empty(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
     """A tensor for kernels to write to, whatever torch's default dtype and device have been set to."""
-    return torch.empty(shape, dtype=torch.float32, device="cpu")
+    return torch.empty(shape, dtype=dtype, device="cpu")
 
 
 class CacheAccess(NamedTuple):
@@ -98,23 +107,29 @@ class CacheAccess(NamedTuple):
 
 
 def launch(steps: np.ndarray, tokens: int, tensors: Sequence[Tensor], cache: CacheAccess | None = None) -> None:
-    """Run the steps. `tensors` are the regions from FRAMES on: each is fp32, contiguous, and split evenly by token."""
+    """Run the steps. `tensors` are the regions from FRAMES on.
+
+    Each is contiguous and split evenly by token, or is a matrix with a contiguous row for each token.
+    """
     if not tokens:
         return
     regions = array("q", (0, 0))
     for tensor in tensors:
-        regions.extend((tensor.data_ptr(), tensor.nbytes // tokens))
+        stride = tensor.nbytes // tokens if tensor.is_contiguous() else tensor.stride(0) * tensor.itemsize
+        regions.extend((tensor.data_ptr(), stride))
     job = array("q", (steps.ctypes.data, len(steps), tokens, _address(regions)))
+    bounds = array("q")
 
     if cache:
         metadata = cache.metadata
         if metadata.bounds[-1] != tokens:
             raise RuntimeError(f"a pass over {tokens} tokens was given attention metadata for {metadata.bounds[-1]}")
-        bounds = array("q", metadata.bounds)
+        bounds.extend(metadata.bounds)
         job.extend((_address(cache.addresses), cache.slots, len(metadata.counts), _address(bounds)))
         job.extend((metadata.spans.starts.data_ptr(), metadata.spans.lengths.data_ptr(), metadata.block_size))
         job.extend(0 if tensor is None else tensor.data_ptr() for tensor in (metadata.mask, metadata.depths))
-    _parallel(_work.address, _address(job), torch.get_num_threads(), 0)
+    call = partial(_parallel, _work.address, _address(job), torch.get_num_threads(), 0)
+    run_launch(call, tensors, kept=(steps, regions, job, bounds, cache))
 
 
 def _address(values: array) -> int:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from enum import IntEnum, auto
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -23,12 +24,20 @@ class Op(IntEnum):
     ERF = auto()
     COS = auto()
     SIN = auto()
-    EMBED = auto()  # entry a of the table b, which has `rows` entries
+    EMBED = auto()  # entry a of the table b, which has `rows` entries in `dtype`
+    QUANTIZE = auto()  # a [size] becomes whole groups of 16-bit integers, followed by their one scale
     WRITE_KV = auto()  # the key a and the value b, each of `rows` heads, go into the cache
+    # For these a token is a row of `size` logits, and the operands are the tensors of their launch.
+    RANK = auto()
+    NUCLEUS = auto()
+    PERTURB = auto()
     # These work across tokens.
     PRODUCT = auto()  # a [size] times the packed matrix b of `rows` outputs, plus the bias c
     ATTEND = auto()  # the queries a, with `group` of them to each of `rows` key heads; c holds the sinks
 
+
+DTYPES = ("bfloat16", "float16", "float32", "int8")  # of weights, by a step's `dtype`
+BFLOAT16, FLOAT16, FLOAT32, INT8 = range(len(DTYPES))
 
 # A token's operand lies at `offset` from where its region holds that token. Its runs are `stride` apart.
 OPERAND = np.dtype([("region", "i4"), ("stride", "i4"), ("offset", "i8")])
@@ -74,7 +83,24 @@ def locate(job: Any, operand: Any, token: int) -> int:
     return integers(job.regions)[2 * operand.region] + token * stride(job, operand) + operand.offset
 
 
+@kernel
+def argument(job: Any, index: int, token: int) -> int:
+    """The address of a token's part of one of the launch's tensors."""
+    region = FRAMES + index
+    return integers(job.regions)[2 * region] + token * integers(job.regions)[2 * region + 1]
+
+
+def dtype_index(dtype: object) -> int:
+    return DTYPES.index(str(dtype).removeprefix("torch."))
+
+
 def table(steps: Sequence[dict[str, Any]]) -> np.ndarray:
     """The steps as the kernels read them. A field that a step leaves out is zero."""
     blank = dict.fromkeys(STEP.names or (), 0) | dict.fromkeys(("out", "a", "b"), (0, 0, 0))
     return np.array([tuple((blank | step).values()) for step in steps], STEP)
+
+
+@lru_cache(1024)
+def single_step(**step: Any) -> np.ndarray:
+    """A table of this one step, which reads the first tensor of its launch and writes the second."""
+    return table([step | {"a": (FRAMES, 0, 0), "out": (FRAMES + 1, 0, 0)}])

@@ -8,6 +8,7 @@ from eagle.config import HeadConfig
 from eagle.errors import UserError
 from eagle.methods.architecture import check_taps, default_taps
 from eagle.methods.autoregressive.architecture import TransformerArchitecture, derive_transformer
+from eagle.methods.vocabulary import default_draft_vocab_size
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,7 +25,7 @@ def derive_eagle3(settings: HeadConfig, target: PreTrainedConfig) -> Eagle3Archi
     transformer = derive_transformer(settings, target)
     taps = default_taps(target.num_hidden_layers) if settings.taps is None else tuple(settings.taps)
     check_taps(taps, target.num_hidden_layers)
-    draft_vocab_size = settings.draft_vocab_size or _default_draft_vocab_size(target.vocab_size)
+    draft_vocab_size = settings.draft_vocab_size or default_draft_vocab_size(target.vocab_size)
     if draft_vocab_size > target.vocab_size:
         raise UserError(f"head.draft_vocab_size={draft_vocab_size} exceeds the target's {target.vocab_size}")
     transformer = replace(transformer, taps=taps, draft_vocab_size=draft_vocab_size, own_output=True)
@@ -35,8 +36,3 @@ def derive_eagle3(settings: HeadConfig, target: PreTrainedConfig) -> Eagle3Archi
         norm_before_fc=bool(settings.norm_before_fc),
         norm_before_residual=bool(settings.norm_before_residual),
     )
-
-
-def _default_draft_vocab_size(vocab_size: int) -> int:
-    a_sixth = vocab_size // 6 // 64 * 64
-    return min(max(a_sixth, 4096), 32000, vocab_size)
