@@ -8,6 +8,7 @@ from hydra import compose, initialize_config_module
 from omegaconf import OmegaConf
 from transformers import AutoModelForCausalLM
 
+from eagle import Engine
 from eagle.cli import main
 from eagle.commands import COMMANDS
 from tests.processes import QUICK, ROOT, start
@@ -290,3 +291,21 @@ def test_the_config_reference_names_every_key():
 
 def _leaves(config, name):
     return list(config[name]) if OmegaConf.is_dict(config[name]) else [name]
+
+
+@pytest.mark.parametrize(
+    ("command", "settings", "expected"),
+    [
+        ("chat", [], True),
+        ("serve", [], True),
+        ("chat", ["decode.lookup=false"], False),
+        ("chat", ["decode=plain"], False),
+        ("serve", ["decode=chain"], False),
+        ("serve", ["decode=chain", "decode.lookup=true"], True),
+        *((command, [], False) for command in ("eval", "demo", "sweep", "costs")),
+    ],
+)
+def test_only_chat_and_serve_use_lookup_unasked_and_only_under_auto(target, trained_head, command, settings, expected):
+    with initialize_config_module("eagle.configs", version_base=None):
+        decode = OmegaConf.to_object(compose(command, settings).decode)
+    assert bool(Engine(target, trained_head).planner.plan(decode).drafters) == expected

@@ -1,5 +1,6 @@
 """Fuses the linear layers that read the same input, and on a CPU packs their weights."""
 
+import ctypes
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -13,6 +14,7 @@ from transformers.pytorch_utils import Conv1D
 from eagle.backends.stored import StoredLinear
 
 LINEAR_TYPES = (nn.Linear, Conv1D, StoredLinear)
+TRIM_BYTES = 2**24
 
 
 class LinearCall(NamedTuple):
@@ -44,6 +46,7 @@ def pack_linears(calls: list[LinearCall], undo: ExitStack, quantized: bool, reus
     whatever their names. `quantized` and `reused` are those of `PackedLinear`.
     """
     done = set()
+    untrimmed = 0
     for (parent, _), group in groupby(calls, lambda call: (call.parent, id(call.input))):
         called = {call.name: getattr(parent, call.name) for call in group}
         linears = {name: layer for name, layer in called.items() if type(layer) in LINEAR_TYPES}  # not yet replaced
@@ -57,6 +60,11 @@ def pack_linears(calls: list[LinearCall], undo: ExitStack, quantized: bool, reus
             undo.callback(setattr, parent, name, linear)
             if isinstance(linear, StoredLinear):
                 linear.release()
+        untrimmed += sum(weight.nbytes for weight in weights if weight.is_cpu)
+        if untrimmed > TRIM_BYTES:
+            # Small objects come to lie between packing's temporaries, so that glibc neither reuses nor returns those.
+            ctypes.CDLL(None).malloc_trim(0)
+            untrimmed = 0
         done.add(f"packed {fused.bits}-bit weights" if hasattr(fused, "bits") else "fused projections")
     return sorted(done)
 

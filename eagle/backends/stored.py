@@ -44,17 +44,19 @@ class StoredLayer(nn.Module):
 
 
 class StoredLinear(StoredLayer):
-    def __init__(self, stored: Tensor, bias: Tensor | None, is_mapped: bool) -> None:
+    def __init__(self, stored: Tensor, bias: Tensor | None, is_mapped: bool, scratch: Tensor) -> None:
+        """The layers of a model share `scratch`. A buffer for each call would leave the heap full of holes."""
         super().__init__(stored, is_mapped)
         self.out_features, self.in_features = stored.shape
         self.bias = bias
+        self._scratch = scratch
 
     def forward(self, x: Tensor) -> Tensor:
         if not torch.is_inference_mode_enabled():  # a backward pass needs the whole weight
             return F.linear(x, self.weight, self.bias)
         columns = x.reshape(-1, self.in_features).T
         out = columns.new_empty(self.out_features, columns.shape[1])
-        widened = columns.new_empty(max(1, CHUNK // self.in_features), self.in_features)
+        widened = self._scratch[: CHUNK - CHUNK % self.in_features].view(-1, self.in_features)
         for rows, place in zip(self.stored.split(len(widened)), out.split(len(widened)), strict=True):
             torch.mm(widened[: len(rows)].copy_(rows), columns, out=place)
         self.release()
@@ -82,6 +84,7 @@ def load_stored(load: Callable[[], Model], dtype: torch.dtype) -> Model:
     with register_module_parameter_registration_hook(keep_narrow):
         model = load()
     files = _unchanged_file_mappings()
+    scratch = torch.empty(CHUNK, dtype=torch.float32)
     for parent in list(model.modules()):
         for name, layer in parent.named_children():
             if not _can_be_stored(layer) or layer.get_parameter("weight").dtype != dtype:
@@ -89,7 +92,7 @@ def load_stored(load: Callable[[], Model], dtype: torch.dtype) -> Model:
             weight = layer.get_parameter("weight").detach()
             is_mapped = any(weight.data_ptr() in addresses for addresses in files)
             if isinstance(layer, nn.Linear):
-                setattr(parent, name, StoredLinear(weight, layer.bias, is_mapped))
+                setattr(parent, name, StoredLinear(weight, layer.bias, is_mapped, scratch))
             else:
                 setattr(parent, name, StoredEmbedding(weight, is_mapped))
     for parameter in model.parameters():

@@ -74,7 +74,7 @@ def _quantize(rows: Tensor, place: Tensor) -> None:
     groups = F.pad(rows.float(), (0, -rows.shape[-1] % GROUP)).unflatten(-1, (-1, GROUP))
     # Rounding a scale to bf16 takes off at most 1 in 256, so the largest weight still rounds to INT8_MAX.
     scales = (groups.abs().amax(-1) / INT8_MAX).clamp(min=1e-30).bfloat16()
-    integers = groups.div_(scales[..., None].float()).round_().to(torch.int8)
+    integers = groups.div_(scales[..., None].float()).round_().to(torch.int8).contiguous()
     integer_place, scale_place = _parts_of_groups(place)
     pairs = integers.view(torch.int16).permute(0, 2, 3, 1)
     integer_place.view(torch.int16).view(pairs.shape).copy_(pairs)
