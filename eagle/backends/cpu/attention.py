@@ -32,7 +32,8 @@ from eagle.backends.cpu.steps import locate
 from eagle.backends.cpu.tiles import TILE_ROWS, make_tile
 
 WIDEST = max(HEAD_DIMS)
-CHUNK = 48  # keys that are scored before the softmax moves on
+CHUNK = 48  # the most keys that are scored before the softmax moves on
+TILE_KEYS = 12  # that are scored together; with fewer sums, each would wait for its own last addition
 VECTOR = LANES * FLOAT
 HIDDEN = -1e30  # the score of a key that a query does not see
 KEYS, VALUES = 0, 1
@@ -46,7 +47,7 @@ PER_LANE = ZEROS + VECTOR  # one vector, whose lanes are read one by one
 OLDEST = PER_LANE + VECTOR  # [LANES] integers: the first slot in each query's window
 SCRATCH = OLDEST + 2 * VECTOR
 
-_narrow_tile = make_tile(LANES)
+_narrow_tile = make_tile(LANES, most_rows=TILE_KEYS)
 _wide_tile = make_tile(2 * LANES)
 
 
@@ -177,21 +178,28 @@ def _load_queries(
 
 
 @kernel
-def _score(step: Any, count: int, keys: int, values: int, scratch: int) -> None:
-    """scores [count, LANES] = keys [count, d] @ queries [d, LANES]. Later keys, and these values, are prefetched."""
+def _streams(ahead: Any, offset: int, stride: int) -> Any:
+    """`ahead` is the addresses of the next chunk's keys and values. Memory is fastest when read at an even pace."""
+    return (ahead[0] + offset, stride), (ahead[1] + offset, stride)
+
+
+@kernel
+def _score(step: Any, count: int, keys: int, ahead: Any, scratch: int) -> None:
+    """scores [count, LANES] = keys [count, d] @ queries [d, LANES]. It prefetches the first half of `ahead`."""
     width = step.size * FLOAT
     scores = scratch + SCORES
-    for at in range(0, count, TILE_ROWS):
-        later_keys = (keys + (at + 3 * TILE_ROWS) * width, TILE_ROWS * FLOAT)
-        own_values = (values + at * width, TILE_ROWS * FLOAT)
+    tiles = (count + TILE_KEYS - 1) // TILE_KEYS
+    for tile in range(tiles):
+        at = count * tile // tiles
+        height = count * (tile + 1) // tiles - at
         _narrow_tile(
-            min(TILE_ROWS, count - at),
+            height,
             step.size,
             (scores + at * VECTOR, VECTOR),
             (scratch + ZEROS, 0),
             (keys + at * width, width, FLOAT),
             (scratch + QUERIES, VECTOR),
-            (later_keys, own_values),
+            _streams(ahead, at * width // 2, height * FLOAT // 2),
         )
     if step.softcap:
         cap = step.softcap * LOG2_E
@@ -201,22 +209,25 @@ def _score(step: Any, count: int, keys: int, values: int, scratch: int) -> None:
 
 
 @kernel
-def _add_values(lanes: int, count: int, width: int, sums: int, weights: int, values: int) -> None:
-    """sums [lanes, d] += weights [count, lanes].T @ values [count, d]"""
+def _add_values(lanes: int, count: int, width: int, sums: int, weights: int, values: int, ahead: Any) -> None:
+    """sums [lanes, d] += weights [count, lanes].T @ values [count, d]. It prefetches the second half of `ahead`."""
     tile_height = lanes if lanes <= TILE_ROWS else (lanes + 1) // 2
     for lane in range(0, lanes, tile_height):
         height = min(tile_height, lanes - lane)
         left = (weights + lane * FLOAT, FLOAT, VECTOR)
         for at in range(0, width, 2 * VECTOR):
             out = (sums + lane * width + at, width)
+            streams = _streams(ahead, (width + at) * count // 2, VECTOR)
             if at + VECTOR < width:
-                _wide_tile(height, count, out, out, left, (values + at, width), ())
+                _wide_tile(height, count, out, out, left, (values + at, width), streams)
             else:
-                _narrow_tile(height, count, out, out, left, (values + at, width), ())
+                _narrow_tile(height, count, out, out, left, (values + at, width), streams)
 
 
 @kernel
-def _attend_lanes(job: Any, step: Any, sequence: int, kv_head: int, first: int, lanes: int, scratch: int) -> None:
+def _attend_lanes(
+    job: Any, step: Any, sequence: int, kv_head: int, first: int, lanes: int, keys_after: int, scratch: int
+) -> None:
     """Attention for up to LANES queries of one sequence and key head, from the `first` on."""
     width = step.size * FLOAT
     sums = scratch + SUMS
@@ -228,11 +239,15 @@ def _attend_lanes(job: Any, step: Any, sequence: int, kv_head: int, first: int, 
     sink = load(scratch + PER_LANE, LANES)
     largest = nearest(sink)
     denominator = exp2_below(sink, largest)
-    for start in range(begin, end, CHUNK):
-        count = min(CHUNK, end - start)
+    chunks = (end - begin + CHUNK - 1) // CHUNK
+    for chunk in range(chunks):
+        start = begin + (end - begin) * chunk // chunks
+        count = begin + (end - begin) * (chunk + 1) // chunks - start
         keys = _cached(job, step, KEYS, sequence, kv_head) + start * width
         values = _cached(job, step, VALUES, sequence, kv_head) + start * width
-        _score(step, count, keys, values, scratch)
+        next_keys = keys + count * width if chunk + 1 < chunks else keys_after
+        ahead = (next_keys, next_keys + values - keys)
+        _score(step, count, keys, ahead, scratch)
         _hide(job, step, sequence, first, lanes, start, start + count, scratch)
 
         # The running softmax: what is summed so far is rescaled to the new largest score.
@@ -251,7 +266,7 @@ def _attend_lanes(job: Any, step: Any, sequence: int, kv_head: int, first: int, 
         for lane in range(lanes):
             for at in range(sums + lane * width, sums + (lane + 1) * width, VECTOR):
                 store(at, LANES, load(at, LANES) * per_lane[lane])
-        _add_values(lanes, count, width, sums, scores, values)
+        _add_values(lanes, count, width, sums, scores, values, ahead)
 
     store(scratch + PER_LANE, LANES, splat(1.0) / denominator)
     for lane in range(lanes):
@@ -272,5 +287,8 @@ def attend(job: Any, step: Any, thread: int, threads: int, scratch: int) -> None
                 if turn == thread:
                     first = queries * part // parts
                     lanes = queries * (part + 1) // parts - first
-                    _attend_lanes(job, step, sequence, kv_head, first, lanes, scratch)
+                    # Where this thread's next turn will probably begin.
+                    skipped, next_head = divmod(kv_head + (part + threads) // parts, step.rows)
+                    keys_after = _cached(job, step, KEYS, min(sequence + skipped, job.sequences - 1), next_head)
+                    _attend_lanes(job, step, sequence, kv_head, first, lanes, keys_after, scratch)
                 turn = (turn + 1) % threads

@@ -39,11 +39,11 @@ _PAIRS = ir.VectorType(I16, 2 * LANES)
 _MATRIX = types.UniTuple(types.int64, 2)
 
 
-def make_tile(width: int, dtype: str = "float32", keep: bool = True) -> Any:
+def make_tile(width: int, dtype: str = "float32", keep: bool = True, most_rows: int = TILE_ROWS) -> Any:
     """Return the product in fp32 arithmetic: `tile(rows, depth, out, start, a, b, ahead)`.
 
     It sets out = start + a @ b. out and start are [rows, width], a is [rows, depth] and b is [depth, width] in
-    `dtype`; rows is at most TILE_ROWS. Only a has a column stride.
+    `dtype`; rows is at most `most_rows`. Only a has a column stride.
 
     Each step along the depth prefetches from the streams in `ahead`, each (address, stride). Unless `keep` is set,
     what it prefetches bypasses the larger caches.
@@ -66,7 +66,7 @@ def make_tile(width: int, dtype: str = "float32", keep: bool = True) -> Any:
     def tile(_: Any, rows: Any, depth: Any, out: Any, start: Any, a: Any, b: Any, ahead: Any) -> Any:
         streams = types.Tuple([_MATRIX] * len(ahead))
         matrices = (_MATRIX, _MATRIX, types.UniTuple(types.int64, 3), _MATRIX)
-        return types.void(types.int64, types.int64, *matrices, streams), _for_each_height(emit)
+        return types.void(types.int64, types.int64, *matrices, streams), _for_each_height(emit, most_rows)
 
     return tile
 
@@ -119,19 +119,19 @@ def make_integer_tile(keep: bool) -> Any:
     @intrinsic
     def tile(_: Any, rows: Any, groups: Any, out: Any, start: Any, a: Any, b: Any, ahead: Any) -> Any:
         signature = types.void(types.int64, types.int64, _MATRIX, _MATRIX, _MATRIX, types.int64, _MATRIX)
-        return signature, _for_each_height(emit)
+        return signature, _for_each_height(emit, TILE_ROWS)
 
     return tile
 
 
-def _for_each_height(emit: Callable[..., None]) -> Callable[..., None]:
+def _for_each_height(emit: Callable[..., None], most_rows: int) -> Callable[..., None]:
     """A loop of its own for each number of rows keeps every sum in a register."""
 
     def generate(_context: Any, builder: Any, _signature: Any, values: Any) -> None:
         rows, *operands = values
         end = builder.append_basic_block()
         switch = builder.switch(rows, end)
-        for height in range(1, TILE_ROWS + 1):
+        for height in range(1, most_rows + 1):
             block = builder.append_basic_block()
             switch.add_case(I64(height), block)
             builder.position_at_end(block)
