@@ -2,7 +2,6 @@
 
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
-from functools import partial
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -38,7 +37,12 @@ class Graphs:
 
         buffers = [tensor.clone() for tensor in tensors]
         unused = iter(buffers)
-        call = partial(function, _map_tensors(lambda _: next(unused), inputs))
+        in_buffers = _map_tensors(lambda _: next(unused), inputs)
+
+        def call() -> Any:
+            # Each run gets new dataclasses, without what an earlier one has cached in them.
+            return function(_map_tensors(lambda buffer: buffer, in_buffers))
+
         result, replay = self._capture(call)
         self._graphs[key] = _Graph(buffers, replay, call)
         while len(self._graphs) > 1 and self._is_full():

@@ -43,6 +43,12 @@ def _likeliest(logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
 
 
 @_with_cpu_kernel
+def scale(logits: Tensor, temperature: Tensor) -> Tensor:
+    """Divide by `temperature` [..., 1], and maybe in place. The best logit is moved to 0, so that none overflows."""
+    return (logits - logits.amax(-1, keepdim=True)) / temperature
+
+
+@_with_cpu_kernel
 def nucleus_floor(logits: Tensor, floor: Tensor, top_p: Tensor) -> Tensor:
     """[..., 1]: the lowest logit of the best tokens that together have `top_p` of the mass at or above `floor`.
 
@@ -56,7 +62,7 @@ def nucleus_floor(logits: Tensor, floor: Tensor, top_p: Tensor) -> Tensor:
 
 @_with_cpu_kernel
 def perturb(logits: Tensor, floor: Tensor, tokens: Tensor, seeds: Tensor, positions: Tensor) -> Tensor:
-    """Add the Gumbel noise of `tokens` [n] to logits [..., n]. Those below `floor` become -inf.
+    """Add the Gumbel noise of `tokens` [n] to logits [..., n], maybe in place. Those below `floor` become -inf.
 
     The other arguments broadcast to [..., 1]. A row with a negative seed gets no noise.
     """
@@ -76,9 +82,15 @@ def _cpu_kernels() -> Any:
         logits -= logits.amax(-1, keepdim=True)
         floor = torch.tensor(-3.0, dtype=torch.float32)
         noise_keys = torch.arange(101), torch.tensor([7, -1])[:, None, None], torch.arange(3)[:, None]
-        examples = {argmax: (), _likeliest: (4,), nucleus_floor: (floor, floor / -4), perturb: (floor, *noise_keys)}
+        examples = {
+            argmax: (),
+            _likeliest: (4,),
+            scale: (floor / -4,),
+            nucleus_floor: (floor, floor / -4),
+            perturb: (floor, *noise_keys),
+        }
         for function, arguments in examples.items():
-            found = getattr(kernels, function.__name__)(logits, *arguments)
+            found = getattr(kernels, function.__name__)(logits.clone(), *arguments)
             expected = function.__wrapped__(logits, *arguments)  # type: ignore[attr-defined]
             for own, defined in zip(found, expected, strict=True):
                 check_close(own.clamp(min=-99), defined.clamp(min=-99), 1e-4)

@@ -59,7 +59,7 @@ class Launcher:
         tree = draft.tree if draft.size is None else draft.tree.first(int(draft.size))
         draft_seconds = self.clock.end_phase("draft")
 
-        to_verify = VerifyInput(tree, spans, inputs.budget.sampler)
+        to_verify = VerifyInput(tree, spans, inputs.budget.sampler, may_branch=tree.tokens.is_cpu)
         if is_static and self.replays(tree.tokens.numel()):
             return RoundOutput(draft, tree, self._replay("verify", self._verify, to_verify), draft_seconds)
         return RoundOutput(draft, tree, self._verify(to_verify), draft_seconds)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from eagle.attention import upload
-from eagle.backends.sampling import argmax, likeliest, nucleus_floor, perturb
+from eagle.backends.sampling import argmax, likeliest, nucleus_floor, perturb, scale
 from eagle.decoding.sequence import Sequence
 from eagle.decoding.tree import Tree
 from eagle.target import Target
@@ -62,11 +62,11 @@ class Sampler(NamedTuple):
         )
 
     def choose(self, logits: Tensor, tree: Tree) -> Tensor:
-        """The target's logits [B, S, V] -> its next token after each node [B, S]."""
+        """The target's logits [B, S, V] -> its next token after each node [B, S]. It may overwrite them."""
         logits = self._penalise(logits, tree)
         if self.temperature is None:
             return argmax(logits)
-        logits = self._scale(logits)
+        logits = scale(logits, self.temperature)
         tokens = torch.arange(logits.shape[-1], device=logits.device)
         positions = self.next_positions + tree.depths[..., None]
         return argmax(perturb(logits, self._floor(logits), tokens, self.seeds, positions))
@@ -76,7 +76,8 @@ class Sampler(NamedTuple):
         if self.temperature is None:
             return logits
         no_floor = logits.new_full((), -torch.inf)
-        return perturb(self._scale(logits), no_floor, tokens, self.seeds, self.next_positions + depth)
+        scaled = scale(logits.clone(), self.temperature)
+        return perturb(scaled, no_floor, tokens, self.seeds, self.next_positions + depth)
 
     def _penalise(self, logits: Tensor, tree: Tree) -> Tensor:
         penalty = self.repetition_penalty
@@ -86,10 +87,6 @@ class Sampler(NamedTuple):
         seen = self.seen[:, None].repeat(1, tree.size, 1).scatter_(-1, path_tokens, True)
         penalised = torch.where(logits < 0, logits * penalty, logits / penalty)
         return torch.where(seen, penalised, logits)
-
-    def _scale(self, logits: Tensor) -> Tensor:
-        # The best logit is moved to 0 first, so that a tiny temperature cannot overflow.
-        return (logits - logits.amax(-1, keepdim=True)) / self.temperature
 
     def _floor(self, logits: Tensor) -> Tensor:
         """The lowest logit that the filters leave at each node, whose best logit is 0. Equal ones all stay."""

@@ -23,6 +23,7 @@ class VerifyInput(NamedTuple):
     tree: Tree
     spans: CacheSpans  # in the target's cache, which holds all tokens before the roots
     sampler: Sampler
+    may_branch: bool = False  # on what its tensors hold, which a GPU would have to wait for
 
 
 class Verified(NamedTuple):
@@ -45,17 +46,23 @@ def draft_step(drafters: list[Drafter], inputs: DraftInput) -> Draft:
 
 
 def verify_step(target: Target, cache: KVCache, taps: tuple[int, ...], inputs: VerifyInput) -> Verified:
-    tree, spans, sampler = inputs
+    tree, spans, sampler, may_branch = inputs
     final, features = target.forward(tree.tokens, cache, tree.attention_metadata(spans), taps)
     choices = sampler.choose(target.logits(final), tree)
 
     path, path_length = tree.accept(choices)
-    if tree.size > 1:
+    if tree.size > 1 and not (may_branch and _is_in_place(path)):
         commit_path(cache, spans, path)
         features = features[torch.arange(len(path), device=path.device)[:, None], path]
+    features = features[:, : path.shape[1]]
     drafted = (tree.sources > TARGET).sum(1, keepdim=True)
     summary = torch.cat([path_length[:, None], drafted, choices.gather(1, path), tree.sources.gather(1, path)], 1)
     return Verified(features, summary)
+
+
+def _is_in_place(path: Tensor) -> bool:
+    """Whether each path [B, n] is its tree's first nodes, as in a chain."""
+    return not (path != torch.arange(path.shape[1], device=path.device)).any()
 
 
 def commit_path(cache: KVCache, spans: CacheSpans, path: Tensor) -> None:

@@ -20,7 +20,6 @@ from eagle.decoding.pool import CacheBudget, CachePool
 from eagle.decoding.sampling import Sampler
 from eagle.decoding.sequence import Sequence
 from eagle.decoding.shapes import DynamicTree
-from eagle.decoding.step import commit_path
 from eagle.decoding.tree import Tree
 from eagle.ranks import Ranks
 from eagle.target import Target
@@ -112,7 +111,7 @@ class _Timer:
         return self._as_backend_runs(run) if is_replayed else run
 
     def _draft(self, head: DraftHead, depth: int, branches: int) -> Job:
-        """All that a round of one sequence does beside the target's pass."""
+        """The draft of one sequence."""
         target = self.target
         shape = DynamicTree(depth, min(branches, len(head.vocabulary)), nodes=8)
         budget = replace(self.budget, scratch=shape.scratch)
@@ -129,14 +128,10 @@ class _Timer:
         drafter.observe(sequence, torch.ones(2, width, dtype=target.dtype, device=target.device))
         allowed = DraftBudget(shape, depth, shape.scratch, Sampler(), GraphSize(1, 2) if self.graphs else None)
         inputs = drafter.prepare([sequence], allowed)
-        spans = pool.spans([sequence], [sequence.num_cached])
         roots = torch.zeros(1, dtype=torch.long, device=target.device)
 
         def run() -> object:
-            tree = drafter.propose(inputs, Tree.root(roots), allowed)
-            path, _ = tree.accept(tree.tokens)
-            commit_path(pool.target_cache, spans, path)
-            return path
+            return drafter.propose(inputs, Tree.root(roots), allowed).tokens
 
         return self._as_backend_runs(run)
 

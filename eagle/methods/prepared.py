@@ -28,6 +28,7 @@ class PreparedHead:
         self.max_depth = head.arch.max_depth
         self.drafter_type: type[Drafter] = head.drafter_type
         wanted = target.prepare()
+        target.prepare_taps(self.arch.taps)
         wanted = replace(wanted, quantized=wanted.packed and target.device.type == "cpu")
 
         module = _copy(head).to(target.device, target.dtype).eval().requires_grad_(False)

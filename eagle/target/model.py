@@ -96,13 +96,18 @@ class Target:
         return self._wanted_tuning
 
     @torch.inference_mode()
+    def prepare_taps(self, taps: tuple[int, ...]) -> None:
+        """Tune the pass that gives these features, which its first use would otherwise wait for."""
+        if taps not in self.backend.passes:
+            self.backend.add(taps, self._pass(taps))
+
+    @torch.inference_mode()
     def forward(
         self, tokens: Tensor, cache: KVCache, metadata: AttentionMetadata, taps: Sequence[int] = ()
     ) -> tuple[Tensor, Tensor]:
         """tokens [...] -> the final state [..., H] and the features at `taps` [..., len(taps) * H]."""
         taps = tuple(taps)
-        if taps not in self.backend.passes:
-            self.backend.add(taps, self._pass(taps))
+        self.prepare_taps(taps)
         # Near the context limit a node can lie past it. Its result is never used.
         positions = metadata.positions.clamp(max=self.max_positions - 1)
         inputs = tokens.reshape(1, -1), positions.view(1, -1)

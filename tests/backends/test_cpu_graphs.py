@@ -90,6 +90,14 @@ def test_each_branch_is_captured_once_when_it_first_occurs():
 
 
 @torch.inference_mode()
+def test_a_function_that_does_something_else_on_its_second_run_is_found_out():
+    replays, steps = CpuGraphs(), [torch.neg, torch.abs]
+    replays.run("", lambda x: bool(steps.pop()(x)), torch.zeros(1))
+    with pytest.raises(RuntimeError, match=r"did aten\.neg.* in place of aten\.abs"):
+        replays.run("", None, torch.ones(1))
+
+
+@torch.inference_mode()
 def test_what_the_function_reads_from_outside_is_read_again_and_results_stay():
     outside, replays = torch.zeros(2), CpuGraphs()
     first = replays.run("", lambda x: (outside + 1, torch.rand(2)), torch.zeros(1))

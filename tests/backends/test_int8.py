@@ -70,9 +70,9 @@ def test_extreme_inputs_neither_overflow_nor_hide():
 def test_the_tile_compiles_to_the_instruction_that_each_cpu_has(name, features, instruction):
     code = f"""if True:
         import re, numba
-        from eagle.backends.cpu.tiles import make_integer_tile
-        tile = make_integer_tile(True)
-        run = numba.njit("void(int64, int64)")(lambda n, at: tile(n, n, (at, n), (at, n), (at, n), at, (at, n)))
+        from eagle.backends.cpu.tiles import make_panel_tile
+        tile = make_panel_tile("int8", keep=True)
+        run = numba.njit("void(int64)")(lambda n: tile(n, n, (n, n), (n, n), (n, n), (n, n, n), (n, n)))
         assert re.search({instruction!r}, run.inspect_asm(run.signatures[0]))
     """
     env = environment(NUMBA_CPU_NAME=name, NUMBA_CPU_FEATURES=features)

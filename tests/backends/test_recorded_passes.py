@@ -54,7 +54,8 @@ def test_a_packed_product_is_exact_and_a_tokens_result_ignores_its_neighbours(dt
             torch.randn(tokens, inputs),
         )
         layer = PackedLinear(weight, bias)
-        assert layer.panels.dtype == dtype
+        assert layer.panels.planes.dtype == dtype
+        assert torch.equal(layer.weight, weight)
         torch.testing.assert_close(layer(x), (x.double() @ weight.double().T + bias).float(), atol=3e-5, rtol=0)
         assert torch.equal(layer(x)[-1:], layer(x[-1:]))
 

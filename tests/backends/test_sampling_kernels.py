@@ -46,6 +46,13 @@ def test_tokens_that_tie_at_the_edge_of_the_nucleus_all_stay():
         assert function(logits, torch.tensor(-torch.inf), torch.tensor(0.55)).item() == -1
 
 
+def test_scaling_is_its_definitions():
+    for rng, logits in cases():
+        temperature = torch.tensor([rng.choice([1e-30, 0.7]), 2.0])[:, None, None]
+        expected = sampling.scale.__wrapped__(logits + 5, temperature)
+        assert torch.equal(sampling.scale(logits + 5, temperature), expected)
+
+
 def test_the_noise_is_its_definitions():
     for rng, logits in cases():
         tokens = torch.randperm(200_000)[: logits.shape[-1]]

@@ -13,9 +13,11 @@ from eagle.backends.cpu.simd import (
     all_below,
     exp,
     floats,
+    highest,
     if_negative,
     integers,
     kernel,
+    larger,
     load_ids,
     load_or,
     splat,
@@ -36,6 +38,14 @@ def _logits_at(logits: int, index: int, size: int) -> Any:
     if index + LANES <= size:  # with a constant count the load needs no mask
         return load_or(logits + index * FLOAT, LANES, splat(0.0))
     return load_or(logits + index * FLOAT, size - index, splat(-math.inf))
+
+
+@kernel
+def _store_at(logits: int, index: int, size: int, values: Any) -> None:
+    if index + LANES <= size:
+        store(logits + index * FLOAT, LANES, values)
+    else:
+        store(logits + index * FLOAT, size - index, values)
 
 
 @kernel
@@ -80,6 +90,18 @@ def _rank(job: Any, step: Any, token: int) -> None:
 
 
 @kernel
+def _scale(job: Any, step: Any, token: int) -> None:
+    logits = argument(job, 0, token)
+    temperature = floats(argument(job, 1, token))[0]
+    largest = splat(-math.inf)
+    for index in range(0, step.size, LANES):
+        largest = larger(_logits_at(logits, index, step.size), largest)
+    best = highest(largest)
+    for index in range(0, step.size, LANES):
+        _store_at(logits, index, step.size, (_logits_at(logits, index, step.size) - best) / temperature)
+
+
+@kernel
 def _nucleus(job: Any, step: Any, token: int) -> None:
     """A quickselect by mass: each pivot rules out the candidates on one side of it."""
     source = argument(job, 0, token)
@@ -117,7 +139,6 @@ def _perturb(job: Any, step: Any, token: int) -> None:
     tokens = argument(job, 2, token)
     seed = integers(argument(job, 3, token))[0]
     position = integers(argument(job, 4, token))[0]
-    out = argument(job, 5, token)
     for index in range(0, step.size, LANES):
         values = _logits_at(logits, index, step.size)
         result = splat(-math.inf)
@@ -126,17 +147,16 @@ def _perturb(job: Any, step: Any, token: int) -> None:
             if seed >= 0:
                 noise = _gumbel(splat_int(seed), splat_int(position), load_ids(tokens + 8 * index, step.size - index))
             result = if_negative(values - floor, result, values + noise)
-        if index + LANES <= step.size:
-            store(out + index * FLOAT, LANES, result)
-        else:
-            store(out + index * FLOAT, step.size - index, result)
+        _store_at(logits, index, step.size, result)
 
 
 @kernel
 def choose(job: Any, step: Any, token: int) -> None:
-    """Run a RANK, NUCLEUS or PERTURB step for one row of logits."""
+    """Run a RANK, SCALE, NUCLEUS or PERTURB step for one row of logits."""
     if step.op == Op.RANK:
         _rank(job, step, token)
+    elif step.op == Op.SCALE:
+        _scale(job, step, token)
     elif step.op == Op.NUCLEUS:
         _nucleus(job, step, token)
     else:

@@ -40,7 +40,10 @@ class CpuGraphs(Graphs):
 
 
 def run_launch(call: Callable[[], object], tensors: Sequence[Tensor], kept: object) -> None:
-    """Run a kernel that may write to `tensors`. A graph that is being captured takes it, and holds on to `kept`."""
+    """Run a kernel, which writes only to the first of `tensors` and to empty ones.
+
+    A graph that is being captured takes it, and holds on to `kept`.
+    """
     if capture := _capture.get():
         capture.launch(call, tensors, kept)
     else:
@@ -52,7 +55,7 @@ class _Segment:
     """The calls from the function's start, or from one read of a value, up to the next read or the end."""
 
     calls: list[Callable[[], object]] = field(default_factory=list)
-    results: list[Any] = field(default_factory=list)  # of every operation, or None for a view
+    results: list[Any] = field(default_factory=list)  # every operation, with its result unless that is a view
     read: np.ndarray | None = None  # the one number that it ends by reading
     following: dict[Hashable, "_Segment"] = field(default_factory=dict)  # by that number
     outputs: Any = None  # of the function, if it ends here
@@ -110,10 +113,10 @@ class _Capture(TorchDispatchMode):
             return self._branch(args[0], func(*args))
         kwargs = kwargs or {}
         if self._known:
-            result = next(self._known)
+            result = self._next_known(func)
             return func(*args, **kwargs) if result is None else result
         result, is_view = self._run(func, args, kwargs)
-        self.segment.results.append(None if is_view else result)
+        self.segment.results.append((func, None if is_view else result))
         return result
 
     @classmethod
@@ -123,12 +126,18 @@ class _Capture(TorchDispatchMode):
 
     def launch(self, call: Callable[[], object], tensors: Sequence[Tensor], kept: object) -> None:
         if self._known:
-            next(self._known)
+            self._next_known(run_launch)
             return
+        self._restore_at_start(tensors[0])  # only this one can be both read and written
         call()
-        self.tape.constants.difference_update(_storage(tensor) for tensor in tensors)
         self.segment.calls.append(call)
-        self.segment.results.append((tensors, kept))
+        self.segment.results.append((run_launch, (tensors, kept)))
+
+    def _next_known(self, operation: Any) -> Any:
+        earlier, result = next(self._known or iter(()), (None, None))
+        if earlier is not operation:
+            raise RuntimeError(f"a second run of the same step did {operation} in place of {earlier}")
+        return result
 
     def _branch(self, tensor: Tensor, value: Any) -> Any:
         ended = self.segment
@@ -156,6 +165,8 @@ class _Capture(TorchDispatchMode):
         result = func(*args, **kwargs)
         outputs = [tensor for tensor in _tensors_in((result,)) if _storage(tensor) not in inputs and tensor.numel()]
         self.tape.bytes += sum(tensor.nbytes for tensor in outputs)
+        if func.overloadpacket == aten.empty:  # a kernel will fill it
+            return result, not outputs
         is_constant = inputs <= constants or func.overloadpacket in READ_ONLY_SHAPES
         if is_constant and torch.Tag.nondeterministic_seeded not in func.tags:
             constants.update(_storage(tensor) for tensor in outputs)

@@ -16,6 +16,12 @@ def _likeliest(logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
     return _rank(logits, count, with_probabilities=True)
 
 
+def scale(logits: Tensor, temperature: Tensor) -> Tensor:
+    logits = logits.contiguous()
+    _launch(Op.SCALE, logits, _for_each_row(temperature, logits, torch.float32))
+    return logits
+
+
 def nucleus_floor(logits: Tensor, floor: Tensor, top_p: Tensor) -> Tensor:
     out = empty(*logits.shape[:-1], 1)
     settings = (_for_each_row(setting, logits, torch.float32) for setting in (floor, top_p))
@@ -26,11 +32,11 @@ def nucleus_floor(logits: Tensor, floor: Tensor, top_p: Tensor) -> Tensor:
 def perturb(logits: Tensor, floor: Tensor, tokens: Tensor, seeds: Tensor, positions: Tensor) -> Tensor:
     if tokens.shape != logits.shape[-1:]:
         raise RuntimeError(f"logits of the shape {list(logits.shape)} cannot be those of {list(tokens.shape)} tokens")
-    out = empty(*logits.shape)
+    logits = logits.contiguous()
     same_tokens = tokens.long().contiguous().expand(logits.numel() // len(tokens), -1)
     keys = (_for_each_row(key, logits, torch.int64) for key in (seeds, positions))
-    _launch(Op.PERTURB, logits, _for_each_row(floor, logits, torch.float32), same_tokens, *keys, out)
-    return out
+    _launch(Op.PERTURB, logits, _for_each_row(floor, logits, torch.float32), same_tokens, *keys)
+    return logits
 
 
 def _rank(logits: Tensor, count: int, with_probabilities: bool) -> tuple[Tensor, Tensor]:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from eagle.attention import AttentionMetadata, LayerSpec
-from eagle.backends.cpu.panels import exact_dtype, pack_panels, unpack_panels
+from eagle.backends.cpu.panels import Panels, exact_dtype
 from eagle.backends.cpu.runtime import CacheAccess, empty, launch
 from eagle.backends.cpu.steps import ARGUMENTS, CONSTANTS, FRAMES, Op, dtype_index, single_step, table
 from eagle.backends.cpu.tiles import GROUP, PANEL
@@ -24,11 +24,12 @@ class PackedLinear(nn.Module):
         super().__init__()
         self.out_features, self.in_features = weight.shape
         # These are plain attributes, so that no cast or move of the model takes them from under the steps.
-        self.panels = pack_panels(weight, torch.int8 if quantized else exact_dtype(weight))
-        self.padded_bias = empty(len(self.panels) * PANEL).zero_()
+        self.panels = Panels(weight, torch.int8 if quantized else exact_dtype(weight))
+        planes = self.panels.planes
+        self.padded_bias = empty(planes.shape[1] * PANEL).zero_()
         if bias is not None:
             self.padded_bias[: self.out_features] = bias
-        self.bits = 8 * self.panels.itemsize
+        self.bits = 8 * planes.itemsize
         # The floats that a token's input takes once it is quantised: two integers fit in each, and its scale follows.
         self.quantized_size = (self.in_features + -self.in_features % GROUP) // 2 + 1 if quantized else 0
         self.quantize_step = {"op": Op.QUANTIZE, "size": self.in_features}
@@ -36,9 +37,11 @@ class PackedLinear(nn.Module):
             "op": Op.PRODUCT,
             "rows": len(self.padded_bias),
             "size": self.in_features,
-            "dtype": dtype_index(self.panels.dtype),
+            "dtype": dtype_index(planes.dtype),
+            "plane_bytes": planes.stride(0) * planes.itemsize,
+            "panel_bytes": planes.stride(1) * planes.itemsize,
             "reused": reused,
-            "b": (CONSTANTS, 0, self.panels.data_ptr()),
+            "b": (CONSTANTS, 0, planes.data_ptr()),
             "c": self.padded_bias.data_ptr(),
         }
         source, out, integers = ((region, 0, 0) for region in (FRAMES, ARGUMENTS, ARGUMENTS + 1))
@@ -48,7 +51,7 @@ class PackedLinear(nn.Module):
     @property
     def weight(self) -> Tensor:
         """[outputs, inputs], unpacked for code that reads a layer's weight."""
-        return unpack_panels(self.panels)[: self.out_features, : self.in_features]
+        return self.panels.unpack()[: self.out_features, : self.in_features]
 
     def forward(self, x: Tensor) -> Tensor:
         if x.dtype != torch.float32 or x.shape[-1] != self.in_features:

@@ -1,4 +1,7 @@
-"""The layouts in which the product kernels read weights: PANEL outputs at a time, with all their inputs."""
+"""The layouts in which the product kernels read weights: PANEL outputs at a time, with all their inputs.
+
+`tiles.py` says how its loops read them.
+"""
 
 import mmap
 from contextlib import suppress
@@ -7,10 +10,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from eagle.backends.cpu.tiles import GROUP, GROUP_BYTES, PANEL
+from eagle.backends.cpu.simd import LANES
+from eagle.backends.cpu.tiles import GROUP, PANEL, PLANES, run_inputs
 
 CHUNK = 2**19  # weights that are converted at a time, so that no copy of a whole matrix is made
 INT8_MAX = 127
+STAGGER = 17 * 64  # bytes by which planes differ within a page, so that they do not compete for the same cache sets
 
 
 def exact_dtype(weight: Tensor) -> torch.dtype:
@@ -23,73 +28,80 @@ def exact_dtype(weight: Tensor) -> torch.dtype:
     return torch.float32
 
 
-def pack_panels(weight: Tensor, dtype: torch.dtype) -> Tensor:
-    """weight [outputs, inputs] -> [panels, ...] in `dtype`. Outputs of zeros fill the last panel."""
-    outputs, inputs = weight.shape
-    size = -(-inputs // GROUP) * GROUP_BYTES if dtype == torch.int8 else inputs * PANEL
-    panels = _allocate(-(-outputs // PANEL), size, dtype)
-    first = 0
-    for rows in _chunks(weight):
-        if len(rows) % PANEL:
-            rows = F.pad(rows, (0, 0, 0, -len(rows) % PANEL))
-        rows = rows.unflatten(0, (-1, PANEL))
-        place = panels[first : first + len(rows)]
-        if dtype == torch.int8:
-            _quantize(rows, place)
-        else:
-            _lay_out(rows.to(dtype), place)
-        first += len(rows)
-    return panels
+class Panels:
+    """weight [outputs, inputs] in `dtype`. Zeros fill the last panel, and the last turn through the planes or group."""
 
+    def __init__(self, weight: Tensor, dtype: torch.dtype) -> None:
+        outputs, inputs = weight.shape
+        count = -(-outputs // PANEL)
+        groups = -(-inputs // GROUP) if dtype == torch.int8 else 0
+        inputs += -inputs % (GROUP if groups else PLANES * run_inputs(dtype.itemsize))
+        panel_bytes = PANEL * inputs * dtype.itemsize // PLANES  # in each plane
+        plane_bytes = count * panel_bytes + (STAGGER - count * panel_bytes) % mmap.PAGESIZE
+        planes, scales = _allocate(PLANES * plane_bytes + count * groups * PANEL * 2).tensor_split(
+            [PLANES * plane_bytes]
+        )
+        self.planes = planes.view(PLANES, -1)[:, : count * panel_bytes].view(dtype).unflatten(1, (count, -1))
+        self.scales = scales.view(torch.bfloat16).view(count, groups, PANEL)
 
-def unpack_panels(panels: Tensor) -> Tensor:
-    """The padded weight [outputs, inputs] that the panels stand for, in fp32."""
-    if panels.dtype != torch.int8:
-        return _gather_up(panels).flatten(0, 1).float()
-    integers, scales = _parts_of_groups(panels)
-    integers = integers.view(torch.int16).unflatten(-1, (-1, PANEL)).permute(0, 3, 1, 2).contiguous().view(torch.int8)
-    scales = _gather_up(scales.flatten(1))
-    return (integers * scales[..., None].float()).flatten(2).flatten(0, 1)
+        first = 0
+        for rows in _chunks(weight):
+            if rows.shape != (len(rows) + -len(rows) % PANEL, inputs):
+                rows = F.pad(rows, (0, inputs - rows.shape[1], 0, -len(rows) % PANEL))
+            panels = slice(first, first + len(rows) // PANEL)
+            first = panels.stop
+            if groups:
+                rows, scales = _quantize(rows)
+                _fill(_scales_by_output(self.scales[panels]), scales)
+            _fill(_by_output(self.planes[:, panels]), rows.to(dtype))
+
+    def unpack(self) -> Tensor:
+        """The padded weight [outputs, inputs] in fp32."""
+        weight = (
+            _by_output(self.planes).reshape(len(self.scales) * PANEL, -1).contiguous().view(self.planes.dtype).float()
+        )
+        if not self.scales.numel():
+            return weight
+        scales = _scales_by_output(self.scales).reshape(len(weight), -1)
+        return weight * scales.float().repeat_interleave(GROUP, 1)
 
 
 def _chunks(weight: Tensor) -> tuple[Tensor, ...]:
     return weight.split(PANEL * max(1, CHUNK // (PANEL * weight.shape[1])))
 
 
-def _lay_out(rows: Tensor, place: Tensor) -> None:
-    """rows [panels, PANEL, n] -> place [panels, n * PANEL]. In bf16 the two halves of a panel alternate."""
-    halves = 2 if rows.dtype == torch.bfloat16 else 1
-    by_input = rows.unflatten(1, (halves, -1)).permute(0, 3, 2, 1)
-    place.view(by_input.shape).copy_(by_input)
+def _by_output(planes: Tensor) -> Tensor:
+    """A view of planes [planes, panels, n] whose items are in the order of a weight's. In int8, an item is a pair."""
+    run = run_inputs(planes.itemsize)
+    if planes.dtype == torch.int8:  # [plane, panel, turn, pair of the run, output]
+        return planes.view(torch.int16).unflatten(2, (-1, run // 2, PANEL)).permute(1, 4, 2, 0, 3)
+    if planes.dtype == torch.bfloat16:  # [plane, panel, turn, input of the run, lane, half of the panel]
+        return planes.unflatten(2, (-1, run, LANES, 2)).permute(1, 5, 4, 2, 0, 3)
+    return planes.unflatten(2, (-1, run, PANEL)).permute(
+        1, 4, 2, 0, 3
+    )  # [plane, panel, turn, input of the run, output]
 
 
-def _gather_up(panels: Tensor) -> Tensor:
-    """The inverse of `_lay_out`."""
-    halves = 2 if panels.dtype == torch.bfloat16 else 1
-    return panels.unflatten(1, (-1, PANEL // halves, halves)).permute(0, 3, 2, 1).flatten(1, 2)
+def _scales_by_output(scales: Tensor) -> Tensor:
+    """The same for scales [panels, groups, PANEL], which are in bf16 too."""
+    return scales.unflatten(2, (LANES, 2)).permute(0, 3, 2, 1)
 
 
-def _quantize(rows: Tensor, place: Tensor) -> None:
-    """Round rows [panels, PANEL, inputs] to 8 bits, with a scale for each GROUP of an output's inputs."""
-    groups = F.pad(rows.float(), (0, -rows.shape[-1] % GROUP)).unflatten(-1, (-1, GROUP))
+def _fill(place: Tensor, rows: Tensor) -> None:
+    place.copy_(rows.contiguous().view(place.dtype).view(place.shape))
+
+
+def _quantize(rows: Tensor) -> tuple[Tensor, Tensor]:
+    """rows [outputs, inputs] -> 8-bit integers, and a scale [outputs, groups] for each GROUP of them."""
+    groups = rows.to(torch.float32, copy=True).unflatten(1, (-1, GROUP))
     # Rounding a scale to bf16 takes off at most 1 in 256, so the largest weight still rounds to INT8_MAX.
     scales = (groups.abs().amax(-1) / INT8_MAX).clamp(min=1e-30).bfloat16()
-    integers = groups.div_(scales[..., None].float()).round_().to(torch.int8).contiguous()
-    integer_place, scale_place = _parts_of_groups(place)
-    pairs = integers.view(torch.int16).permute(0, 2, 3, 1)
-    integer_place.view(torch.int16).view(pairs.shape).copy_(pairs)
-    _lay_out(scales, scale_place)
+    return groups.div_(scales[..., None].float()).round_().to(torch.int8).flatten(1), scales
 
 
-def _parts_of_groups(panels: Tensor) -> tuple[Tensor, Tensor]:
-    """Views of the integers [panels, groups, GROUP * PANEL] and of the scales [panels, groups, PANEL]."""
-    groups = panels.unflatten(1, (-1, GROUP_BYTES))
-    return groups[..., : GROUP * PANEL], groups[..., GROUP * PANEL :].view(torch.bfloat16)
-
-
-def _allocate(panels: int, size: int, dtype: torch.dtype) -> Tensor:
-    """Weights get pages of their own, so that they do not pin the temporaries that lay between them in the heap."""
-    pages = mmap.mmap(-1, panels * size * dtype.itemsize, access=mmap.ACCESS_COPY)
+def _allocate(size: int) -> Tensor:
+    """Bytes in pages of their own, which can be huge ones."""
+    pages = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
     with suppress(OSError):  # a kernel that is built without them
         pages.madvise(mmap.MADV_HUGEPAGE)
-    return torch.frombuffer(pages, dtype=dtype).view(panels, size)
+    return torch.frombuffer(pages, dtype=torch.uint8)

@@ -6,7 +6,6 @@ The weights stream from memory once, so a small tree costs what one token does.
 from typing import Any
 
 from eagle.backends.cpu.simd import (
-    CACHE_LINE,
     FEATURES,
     FLOAT,
     LANES,
@@ -21,62 +20,43 @@ from eagle.backends.cpu.simd import (
     total,
 )
 from eagle.backends.cpu.steps import BFLOAT16, FLOAT16, FLOAT32, locate, stride
-from eagle.backends.cpu.tiles import GROUP, GROUP_BYTES, PANEL, TILE_ROWS, make_integer_tile, make_tile
+from eagle.backends.cpu.tiles import GROUP, ITEM_BYTES, PANEL, PLANES, TILE_ROWS, make_panel_tile, run_inputs
 
-PREFETCH_DISTANCE = 1024  # bytes for each token; the processor's own prefetcher gives up at each page
+PREFETCH_DISTANCE = 640  # bytes; the processor's own prefetcher gives up at each page
+PREFETCH_PER_TOKEN = 128
 BLOCK = 8 * TILE_ROWS  # tokens that stay in the cache while the weights pass by
 BYPASS_CACHES = "+sse4a" in FEATURES  # AMD's cores lose no bandwidth when weights bypass the caches, where the head is
 INT16_MAX = 32767
 
 
-def _float_tile(dtype: str, row_bytes: int, keep: bool) -> Any:
-    """A tile that is called as the integer one is. It prefetches one stream for each cache line in a row of weights."""
-    tile = make_tile(PANEL, dtype, keep)
-    if row_bytes > CACHE_LINE:
-        streams = kernel(lambda address, advance: ((address, advance), (address + CACHE_LINE, advance)))
-    else:
-        streams = kernel(lambda address, advance: ((address, advance),))
-
-    @kernel
-    def run(rows: int, depth: int, out: Any, bias: Any, a: Any, weights: int, ahead: Any) -> None:
-        tile(rows, depth, out, bias, (a[0], a[1], FLOAT), (weights, row_bytes), streams(ahead[0], ahead[1]))
-
-    return run
-
-
 def _make_panel_product(dtype: str) -> Any:
     """Return the kernel that multiplies a block of tokens by one panel of weights held in `dtype`."""
-    # A panel is a run of units, each for `unit_inputs` inputs. A tile prefetches once for each `fetch_bytes` of them.
-    if dtype == "int8":
-        unit_inputs = GROUP
-        unit_bytes = GROUP_BYTES
-        fetch_bytes = GROUP_BYTES * CACHE_LINE // (GROUP * PANEL)
-        cached_tile, streaming_tile = (make_integer_tile(keep) for keep in (True, not BYPASS_CACHES))
-    else:
-        unit_inputs = 1
-        unit_bytes = fetch_bytes = PANEL * (4 if dtype == "float32" else 2)
-        cached_tile, streaming_tile = (_float_tile(dtype, unit_bytes, keep) for keep in (True, not BYPASS_CACHES))
+    cached_tile = make_panel_tile(dtype, keep=True)
+    streaming_tile = make_panel_tile(dtype, keep=not BYPASS_CACHES)
+    run_bytes = run_inputs(ITEM_BYTES[dtype]) * PANEL * ITEM_BYTES[dtype]
 
     @kernel
     def run(job: Any, step: Any, first_token: int, tokens: int, panel: int) -> None:
-        units = (step.size + unit_inputs - 1) // unit_inputs
-        panel_bytes = units * unit_bytes
-        weights = step.b.offset + panel * panel_bytes
+        panel_bytes = step.panel_bytes  # in each plane
+        address = step.b.offset + panel * panel_bytes
+        groups = (step.size + GROUP - 1) // GROUP
+        scales = step.b.offset + PLANES * step.plane_bytes + panel * groups * PANEL * 2  # they follow the last plane
+        weights = (address, step.plane_bytes, scales)
+        near = PREFETCH_DISTANCE + PREFETCH_PER_TOKEN * tokens
         tiles = (tokens + TILE_ROWS - 1) // TILE_ROWS
-        ahead = PREFETCH_DISTANCE * tokens
         for tile in range(tiles):
             start = first_token + tokens * tile // tiles
-            stop = first_token + tokens * (tile + 1) // tiles
+            rows = first_token + tokens * (tile + 1) // tiles - start
             out = (locate(job, step.out, start) + panel * PANEL * FLOAT, stride(job, step.out))
             bias = (step.c + panel * PANEL * FLOAT, 0)
             a = (locate(job, step.a, start), stride(job, step.a))
             if tiles == 1 and not step.reused:
-                streaming_tile(stop - start, units, out, bias, a, weights, (weights + ahead, fetch_bytes))
+                streaming_tile(rows, step.size, out, bias, a, weights, (address + near, run_bytes))
             else:
                 # Each of several tiles fetches its share of the next panel.
-                distance = ahead if tiles == 1 else panel_bytes * (tiles + tile) // tiles
-                advance = -(-fetch_bytes // tiles)  # rounded up
-                cached_tile(stop - start, units, out, bias, a, weights, (weights + distance, advance))
+                distance = near if tiles == 1 else panel_bytes * (tiles + tile) // tiles
+                advance = -(-run_bytes // tiles)  # rounded up
+                cached_tile(rows, step.size, out, bias, a, weights, (address + distance, advance))
 
     return run
 

@@ -29,6 +29,7 @@ class Op(IntEnum):
     WRITE_KV = auto()  # the key a and the value b, each of `rows` heads, go into the cache
     # For these a token is a row of `size` logits, and the operands are the tensors of their launch.
     RANK = auto()
+    SCALE = auto()
     NUCLEUS = auto()
     PERTURB = auto()
     # These work across tokens.
@@ -45,10 +46,11 @@ OPERAND = np.dtype([("region", "i4"), ("stride", "i4"), ("offset", "i8")])
 # The regions: all of memory, each token's temporaries, and then one for each tensor of the call.
 CONSTANTS, FRAMES, ARGUMENTS = range(3)
 
-_INTEGER_FIELDS = ("op", "rows", "size", "dtype", "reused", "layer", "group", "window")
+_INTEGER_FIELDS = ("op", "rows", "size", "dtype", "reused", "layer", "group", "window", "panel_bytes")
 STEP = np.dtype(
     [(name, "i4") for name in _INTEGER_FIELDS]
-    + [("scale", "f4"), ("softcap", "f4"), ("c", "i8"), ("out", OPERAND), ("a", OPERAND), ("b", OPERAND)],
+    + [("scale", "f4"), ("softcap", "f4"), ("c", "i8"), ("plane_bytes", "i8")]
+    + [("out", OPERAND), ("a", OPERAND), ("b", OPERAND)],
     align=True,
 )
 
