@@ -47,10 +47,8 @@ def accuracy(exact: Engine, quantized: Engine, prompts: list[Any]) -> str:
         log_p, log_q = (log_probabilities(each.target, text, len(answer.prompt_ids)) for each in (exact, quantized))
         divergences += (log_p.exp() * (log_p - log_q)).sum(-1).tolist()
         agreements += (log_p.argmax(-1) == log_q.argmax(-1)).tolist()
-    return (
-        f"mean KL from fp32 {statistics.fmean(divergences):.5f}, the same best token {statistics.fmean(agreements):.1%}, "
-        f"on {len(divergences):,} tokens"
-    )
+    mean_kl, agreement = statistics.fmean(divergences), statistics.fmean(agreements)
+    return f"mean KL from fp32 {mean_kl:.5f}, the same best token {agreement:.1%}, on {len(divergences):,} tokens"
 
 
 def main() -> None:

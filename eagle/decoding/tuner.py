@@ -21,7 +21,9 @@ from eagle.decoding.tree import HEAD, Tree
 
 HOPE = 1.3  # a level is worth more than its average children: its poor ones are dropped, and its good ones go deeper
 NEARLY_FREE = 1.15  # a pass up to this much dearer than a plain one
-ROUNDS_PER_ESTIMATE = 8
+ROUNDS_PER_ESTIMATE = 12
+PAUSED_ROUNDS_PER_ESTIMATE = 64
+PLAIN_ROUNDS_PER_CORRECTION = 4  # a small model's plain round is so short that correcting by each would show
 
 # Each needs a graph of its own for each batch size, so there are few. They are (depth, branches, nodes).
 GRAPH_SIZES = ((1, 1, 2), (2, 2, 4), (4, 4, 8), (5, 6, 16), (6, 8, 32), (7, 10, 60))
@@ -69,7 +71,8 @@ class TreeSizeTuner(SizePolicy):
         sampled = any(sequence.settings.temperature for sequence in sequences)
         self._context = sum(len(sequence.tokens) for sequence in sequences) // len(sequences)
         self._age += 1
-        is_stale = self._age >= ROUNDS_PER_ESTIMATE or (self.max_depth and self.stats.on_trial)
+        lifetime = PAUSED_ROUNDS_PER_ESTIMATE if self.paused or not self.max_depth else ROUNDS_PER_ESTIMATE
+        is_stale = self._age >= lifetime or (self.max_depth and self.stats.on_trial)
         if is_stale or (batch_size, sampled) != (self._batch_size, self._sampled):
             self._batch_size = batch_size
             self._sampled = sampled
@@ -78,6 +81,8 @@ class TreeSizeTuner(SizePolicy):
 
     def learn(self, report: RoundReport) -> None:
         draft = report.draft
+        if not draft.levels and report.nodes == 1 and self._age % PLAIN_ROUNDS_PER_CORRECTION:
+            return
         if draft.levels:
             if draft.bins is None:
                 bins, scores = self._calibrate(draft.tree, len(report.updates))
