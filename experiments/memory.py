@@ -1,12 +1,12 @@
-"""This process's peak memory in MiB, on Linux."""
+"""A process's peak memory in MiB, on Linux."""
 
 import ctypes
 import re
 from pathlib import Path
 
 
-def peak() -> float:
-    return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) / 1024
+def peak(process: int | str = "self") -> float:
+    return int(re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{process}/status").read_text())[0]) / 1024
 
 
 def reset_peak() -> float:

@@ -5,7 +5,6 @@ python experiments/mixed_lengths.py runs/demo/head
 
 import argparse
 import json
-import re
 import resource
 import socket
 import subprocess
@@ -18,6 +17,7 @@ from itertools import cycle, islice
 from pathlib import Path
 
 import httpx
+from memory import peak
 
 from eagle import Engine
 from eagle.evaluation.prompts import BUILT_IN
@@ -62,8 +62,7 @@ def together(url: str, pid: int, prompts: list[list[int]]) -> tuple[list[str | N
         time.sleep(0.2)
         replies += [clients.submit(complete, url, prompt) for prompt in prompts[1:]]
         texts, seconds = zip(*(reply.result() for reply in replies), strict=True)
-    peak = int(re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[0]) / 1024
-    return list(texts), list(seconds), peak
+    return list(texts), list(seconds), peak(pid)
 
 
 def main() -> None:

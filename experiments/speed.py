@@ -21,8 +21,9 @@ from http.client import HTTPConnection
 from typing import Any
 
 import torch
+from memory import peak
 
-from eagle import DataConfig, Engine, PromptsConfig
+from eagle import DataConfig, Engine, PromptsConfig, TargetConfig
 from eagle.attention import AttentionMetadata, CacheSpans, KVCache, Span
 from eagle.backends.hardware import hardware
 from eagle.data.conversations import Rejects
@@ -32,7 +33,7 @@ from eagle.evaluation.baseline import StockGenerate
 from eagle.evaluation.metrics import loops
 from eagle.evaluation.prompts import Prompts
 
-PARTS = ("short", "long", "passes", "batch", "capture", "cli", "http")
+PARTS = ("short", "long", "rounds", "passes", "batch", "capture", "cli", "http")
 COMMAND = [sys.executable, "-m", "eagle.cli"]
 WAYS: dict[str, dict[str, Any]] = {
     "plain": {"mode": "plain"},
@@ -77,7 +78,9 @@ class Benchmarks:
     def __init__(self, arguments: argparse.Namespace) -> None:
         self.arguments = arguments
         self.tokens = arguments.tokens
-        self.engine = Engine.from_pretrained(arguments.checkpoint, max_new_tokens=self.tokens)
+        target = TargetConfig(quantize=arguments.quantize)
+        self.engine = Engine.from_pretrained(arguments.checkpoint, target, max_new_tokens=self.tokens)
+        self.keys = [f"target.quantize={arguments.quantize or 'null'}"]  # for the commands
 
     @cached_property
     def stock(self) -> StockGenerate:
@@ -144,6 +147,21 @@ class Benchmarks:
                 line += f"  {measurement.rate(stock_every) / stock_rate:.2f}x transformers"
             print(f"{line}  {measurement.details()}")
 
+    def rounds(self) -> None:
+        """What a round with a chain of 3 costs in plain steps, over whole answers."""
+        prompts = self.prompts(self.arguments.short, self.arguments.count)
+        for name, sampling in (("greedy", {}), ("temperature 1, top-p 0.9", {"temperature": 1.0, "top_p": 0.9})):
+            totals: dict[str, Counter[str]] = {"plain": Counter(), "chain": Counter()}
+            for prompt in prompts:
+                for mode, total in totals.items():
+                    self.engine.generate(prompt, mode=mode, **sampling)
+                    total.update(self.engine.seconds | {"prefill": 0, "rounds": self.engine.rounds})
+            plain, chain = (1000 * (total.total() - total["rounds"]) / total["rounds"] for total in totals.values())
+            draft = 1000 * totals["chain"]["draft"] / totals["chain"]["rounds"]
+            print(
+                f"  {name}: plain {plain:.2f} ms, round {chain:.2f} ms, {chain / plain:.2f}x; its draft {draft:.2f} ms"
+            )
+
     @torch.inference_mode()
     def passes(self) -> None:
         """With 200 tokens cached. The matrix products alone are the recorded pass without its other steps."""
@@ -198,18 +216,23 @@ class Benchmarks:
         print(f"  {rate:.0f} tokens/s with features, {rate / stock:.2f}x transformers' forward pass at {stock:.0f}")
 
     def cli(self) -> None:
-        """How long a command takes to print its first character."""
-        chat = [*COMMAND, "chat", f"checkpoint={self.arguments.checkpoint}", f"decode.max_new_tokens={self.tokens}"]
-        commands = {"--help": [*COMMAND, "--help"], "chat": [*chat, "Why is the sky blue?"]}
+        """How long a command takes to print its first character, and its peak memory."""
+        chat = [*COMMAND, "chat", *self.keys, f"decode.max_new_tokens={self.tokens}", "Why is the sky blue?"]
+        commands = {
+            "--help": [*COMMAND, "--help"],
+            "chat, plain": [*chat, f"target.name={self.engine.target.name}", "decode=plain"],
+            "chat": [*chat, f"checkpoint={self.arguments.checkpoint}"],
+        }
         pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
         for name, command in commands.items():
             with subprocess.Popen(command, **pipes) as process:
                 start = time.perf_counter()
                 process.stdout.read(1)
                 seconds = time.perf_counter() - start
+                gib = peak(process.pid) / 1024 if name != "--help" else 0
                 _, errors = process.communicate()
             last_line = errors.decode().strip().rpartition("\n")[2]
-            print(f"  {name}: first output after {seconds:.2f} s  {last_line}")
+            print(f"  {name}: first output after {seconds:.2f} s, with a peak of {gib:.2f} GiB  {last_line}")
 
     def http(self) -> None:
         """The clients share the machine's cores with the server."""
@@ -218,7 +241,7 @@ class Benchmarks:
         servers = {"head": [checkpoint], "plain": [checkpoint, "decode=plain"]}
         servers |= {other: [f"checkpoint={other}"] for other in self.arguments.heads}
         for name, settings in servers.items():
-            with _server(settings) as port:
+            with _server([*settings, *self.keys, "decode.lookup=false"]) as port:
                 if name == "head":
                     self.http_overhead(port, prompts)
                 for clients, every in ((1, 6), (4, 3), (16, 1)):
@@ -282,6 +305,7 @@ def main() -> None:
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--short", help="a file of prompts; by default the built-in ones")
     parser.add_argument("--long", help="a file with prompts of 800 tokens or more")
+    parser.add_argument("--quantize", help="target.quantize")
     parser.add_argument("--heads", nargs="+", default=[], help="further heads to serve")
     parser.add_argument("--count", type=int, default=40, help="short prompts; the other parts scale with it")
     parser.add_argument("--tokens", type=int, default=256)

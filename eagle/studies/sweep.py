@@ -32,7 +32,7 @@ from eagle.training.state import RunFolder
 log = logging.getLogger(__name__)
 
 # Each with its section and default. They count in a folder's name only when they are set.
-NEWER_KEYS = (
+NEWER_KEYS: tuple[tuple[str, str, Any], ...] = (
     ("head", "options", {}),
     ("target", "quantize", None),
     ("decode", "drafters", []),
