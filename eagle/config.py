@@ -63,7 +63,7 @@ class TargetConfig(Section):
 
     def __post_init__(self) -> None:
         self._one_of("dtype", "auto", "float32", "bfloat16", "float16")
-        self._one_of("kernel", "auto", "native", "flash_attn", "torch_flash", "sdpa", "dense")
+        self._one_of("kernel", "auto", "native", "triton", "flash_attn", "torch_flash", "sdpa", "dense")
         self._check("quantize", self.quantize in (None, "int8"), "int8 or null")
         self._at_least(1, "tensor_parallel")
         self._check("device_map", self.tensor_parallel == 1 or not self.device_map, "unset with tensor_parallel")

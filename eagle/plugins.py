@@ -4,14 +4,12 @@ import sys
 from collections.abc import Iterable
 from importlib import import_module
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 from eagle.errors import UserError
 
-T = TypeVar("T")
 
-
-class Registry(Generic[T]):
+class Registry[T]:
     """The heads, losses or drafters that can be chosen by name."""
 
     def __init__(self, kind: str) -> None:

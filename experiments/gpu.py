@@ -86,7 +86,7 @@ class Checks:
         self.on_gpu = device.type == "cuda"
         self.dtype = torch.bfloat16 if self.on_gpu else torch.float32  # what a target has by default
         self.kernels = []
-        for name in ("flash_attn", "torch_flash", "sdpa"):
+        for name in ("triton", "flash_attn", "torch_flash", "sdpa"):
             with suppress(UserError):  # it cannot run here
                 self.kernels.append(choose_kernel(name, device, self.dtype))
         self.spec = LayerSpec(kv_heads=2, head_dim=64, scale=0.125, dtype=self.dtype, device=device)
@@ -339,6 +339,7 @@ def _run_part(part: Callable[[], Iterator[Result]], start: float) -> Iterator[Re
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cuda:0")
+    parser.add_argument("--parts", nargs="+", help="the names of those to run; by default all")
     parser.add_argument("--out", type=Path)
     arguments = parser.parse_args()
     if arguments.device != "cpu" and not torch.cuda.is_available():
@@ -349,6 +350,8 @@ def main() -> None:
     print(hardware(checks.device), "torch", torch.__version__, "kernels", checks.kernels)
     results = []
     for part in checks.parts():
+        if arguments.parts and part.__name__ not in arguments.parts:
+            continue
         for result in _run_part(part, start):
             results.append(result)
             verdict = {True: "ok", False: "WRONG", None: ""}[result.is_right]

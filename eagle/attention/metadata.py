@@ -3,12 +3,11 @@
 from collections.abc import Callable, Hashable, Sequence
 from functools import cached_property
 from itertools import accumulate, pairwise
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-T = TypeVar("T")
 SHORTEST_STATIC_BOUND = 512
 
 
@@ -123,7 +122,7 @@ class AttentionMetadata:
             parts.append((slice(first, end), AttentionMetadata(own, [end - first], mask, depths)))
         return parts
 
-    def memo(self, key: Hashable, make: Callable[[], T]) -> T:
+    def memo[T](self, key: Hashable, make: Callable[[], T]) -> T:
         """What a kernel derives from this pass is made once, for all layers."""
         if key not in self._memo:
             self._memo[key] = make()

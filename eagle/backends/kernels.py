@@ -6,9 +6,9 @@ from importlib.util import find_spec
 import torch
 from torch import Tensor
 
-from eagle.attention import AttentionMetadata, CacheSpans, Kernel, LayerSpec, Span
+from eagle.attention import AttentionMetadata, CachedAttention, CacheSpans, Kernel, KVCache, LayerSpec, Span
 from eagle.attention.dense import dense, sdpa
-from eagle.backends import cpu, flash
+from eagle.backends import cpu, cuda, flash
 from eagle.backends.fallback import TOLERANCE, check_close
 from eagle.errors import UserError
 
@@ -22,8 +22,16 @@ def _native(query: Tensor, keys: Tensor, values: Tensor, metadata: AttentionMeta
     return attend(query, keys, values, metadata, spec)
 
 
+def _triton(query: Tensor, keys: Tensor, values: Tensor, metadata: AttentionMetadata, spec: LayerSpec) -> Tensor:
+    """Our own flash kernel for GPUs."""
+    from eagle.backends.cuda.attention import attend
+
+    return attend(query, keys, values, metadata, spec)
+
+
 KERNELS: dict[str, Kernel] = {
     "native": _native,
+    "triton": _triton,
     "dense": dense,
     "sdpa": sdpa,
     "torch_flash": flash.torch_flash,
@@ -35,6 +43,7 @@ def choose_kernel(name: str, device: torch.device, dtype: torch.dtype) -> str:
     """Resolve "auto" to the fastest kernel for the device, or check that the named one can run there."""
     gpu_flash = flash.runs_on_gpu(device, dtype)
     runs_here = {
+        "triton": cuda.has_triton(device),
         "flash_attn": gpu_flash and find_spec("flash_attn") is not None,
         "native": cpu.SUPPORTED and device.type == "cpu" and dtype == torch.float32,
         "torch_flash": gpu_flash or device.type == "cpu",
@@ -53,12 +62,26 @@ def kernel_for_layer(name: str, spec: LayerSpec) -> str:
     """The kernel that a layer runs on: the chosen one, unless the layer needs something that it lacks."""
     if name == "native" and spec.device.type == "cpu" and spec.head_dim in cpu.HEAD_DIMS:
         return name
-    if name == "dense" or (name == "flash_attn" and spec.window is None):
+    if (
+        (name == "triton" and spec.device.type == "cuda")
+        or name == "dense"
+        or (name == "flash_attn" and spec.window is None)
+    ):
         return name
     # A window starts where a node's depth says, which a flash kernel over the prefix cannot see.
     if name == "torch_flash" and spec.window is None and not spec.softcap:
         return name
     return "dense" if spec.softcap or spec.sinks is not None else "sdpa"
+
+
+def cached_attention(name: str, cache: KVCache, layer: int, metadata: AttentionMetadata) -> CachedAttention:
+    """One layer's attention for one pass, with the kernel `name` if the layer can have it."""
+    name = kernel_for_layer(name, cache.specs[layer])
+    if name != "triton":
+        return CachedAttention(cache, layer, metadata, KERNELS[name])
+    from eagle.backends.cuda.attention import TritonAttention
+
+    return TritonAttention(cache, layer, metadata, KERNELS[name])
 
 
 def describe_kernel(name: str, specs: Sequence[LayerSpec]) -> str:

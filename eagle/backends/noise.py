@@ -4,7 +4,15 @@
 them as they stand.
 """
 
+import math
+
 from torch import Tensor
+
+
+def add_noise(logits: Tensor, floor: Tensor, tokens: Tensor, seeds: Tensor, positions: Tensor) -> Tensor:
+    """This is `sampling.perturb`."""
+    noise = gumbel(seeds, positions, tokens) * (seeds >= 0)
+    return (logits + noise).masked_fill(logits < floor, -math.inf)
 
 
 def gumbel(seeds: Tensor, positions: Tensor, tokens: Tensor) -> Tensor:

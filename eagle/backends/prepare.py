@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from eagle.attention import Attention, AttentionMetadata, CachedAttention, CacheSpans, KVCache, LayerSpec, Span
+from eagle.attention import Attention, AttentionMetadata, CacheSpans, KVCache, LayerSpec, Span
 from eagle.backends.fallback import TOLERANCE, attempt, check_close
 from eagle.backends.flash import PAGE_SLOTS
-from eagle.backends.kernels import EAGER_KERNEL, KERNELS, check_kernel, describe_kernel, kernel_for_layer
+from eagle.backends.kernels import EAGER_KERNEL, cached_attention, check_kernel, describe_kernel
 from eagle.backends.packing import pack_linears, watch_linears
 from eagle.backends.tuning import Tuning
 
@@ -106,8 +106,7 @@ class Prepared:
         self._programs.clear()
 
     def _attention(self, cache: KVCache, metadata: AttentionMetadata) -> Attention:
-        kernels = [KERNELS[kernel_for_layer(self.tuning.kernel, spec)] for spec in cache.specs]
-        layers = [CachedAttention(cache, layer, metadata, kernel) for layer, kernel in enumerate(kernels)]
+        layers = [cached_attention(self.tuning.kernel, cache, layer, metadata) for layer in range(len(cache.specs))]
         if not self.tuning.compiled:
             return layers
         from eagle.backends.compiling import OpaqueAttend

@@ -6,7 +6,7 @@ A model is loaded like this when its weights will be packed for a CPU, so that i
 import ctypes
 import mmap
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import psutil
 import torch
@@ -14,7 +14,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
-Model = TypeVar("Model", bound=nn.Module)
 CHUNK = 2**20  # weights that are widened at a time
 
 
@@ -69,7 +68,7 @@ class StoredEmbedding(StoredLayer):
         return F.embedding(tokens, self.stored).float()
 
 
-def load_stored(load: Callable[[], Model], dtype: torch.dtype) -> Model:
+def load_stored[Model: nn.Module](load: Callable[[], Model], dtype: torch.dtype) -> Model:
     """`load` gives a transformers model in fp32, from files whose matrices are all in `dtype`.
 
     Its plain linear layers and embeddings become stored ones. Everything else is as `load` makes it.

@@ -9,8 +9,6 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from platformdirs import user_cache_path
-
 from eagle.backends.hardware import hardware
 from eagle.decoding.costs import RoundCosts
 from eagle.decoding.drafter import DraftHead
@@ -27,7 +25,8 @@ def costs_path(target: Target, head: DraftHead | None, *settings: Any) -> Path:
     machine = hardware(target.device), version("torch")
     model = target.describe() | {"target": None}
     key = json.dumps([VERSION, machine, model, head and head.describe(), settings], default=str)
-    folder = Path(os.environ.get("DRAFTHEAD_CACHE") or user_cache_path("drafthead"))
+    caches = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
+    folder = Path(os.environ.get("DRAFTHEAD_CACHE") or caches / "drafthead")
     return folder / "timings" / f"{hashlib.sha256(key.encode()).hexdigest()[:24]}.json"
 
 

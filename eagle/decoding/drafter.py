@@ -1,7 +1,7 @@
 """The protocol that every drafter follows, and the level loop that most heads use to grow a tree."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
 
@@ -93,11 +93,10 @@ class DraftHead(Protocol):
     def describe(self) -> dict[str, Any]: ...
 
 
-DrafterType = TypeVar("DrafterType", bound=type[Drafter])
 DRAFTERS: Registry[type[Drafter]] = Registry("drafter")
 
 
-def register_drafter(name: str) -> Callable[[DrafterType], DrafterType]:
+def register_drafter[DrafterType: type[Drafter]](name: str) -> Callable[[DrafterType], DrafterType]:
     """A class decorator, after which `decode.drafters=[NAME]` adds that drafter's proposals to the head's."""
 
     def register(drafter: DrafterType) -> DrafterType:

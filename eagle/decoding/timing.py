@@ -35,6 +35,7 @@ Job = Callable[[], object]
 def measure_costs(
     target: Target, head: DraftHead | None, batch_size: int, budget: CacheBudget, graphs: Graphs | None
 ) -> RoundCosts:
+    argmax(torch.zeros(1, device=target.device))  # a first call checks its kernel, which no graph should capture
     timer = _Timer(target, budget, graphs)
     costs, repeats = timer.passes(batch_size)
     timer.add_attention(costs, batch_size, repeats + 1)

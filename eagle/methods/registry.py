@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import fields, replace
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -22,11 +22,10 @@ class Method(NamedTuple):
     layout: Layout
 
 
-HeadType = TypeVar("HeadType", bound=type[Head])
 METHODS: Registry[Method] = Registry("head")
 
 
-def register_head(kind: str, layout: Layout | None = None) -> Callable[[HeadType], HeadType]:
+def register_head[HeadType: type[Head]](kind: str, layout: Layout | None = None) -> Callable[[HeadType], HeadType]:
     """A class decorator, after which `head.kind=KIND` makes that head, and its checkpoints load."""
 
     def register(head_type: HeadType) -> HeadType:

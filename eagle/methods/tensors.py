@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -12,7 +11,6 @@ from eagle.target import Target
 from eagle.target.identity import weight_digests
 
 Tensors = dict[str, Tensor]
-Arch = TypeVar("Arch", bound=Architecture)
 EMBEDDING, OUTPUT = "embed_tokens.weight", "lm_head.weight"
 
 
@@ -30,14 +28,14 @@ def with_vocabulary_maps(tensors: Tensors, arch: Architecture) -> Tensors:
     return tensors | {"t2d": torch.zeros(arch.vocab_size, dtype=torch.bool).index_fill_(0, target_ids, True)}
 
 
-def share_embedding(arch: Arch, tensors: Tensors, target: Target) -> tuple[Arch, Tensors]:
+def share_embedding[Arch: Architecture](arch: Arch, tensors: Tensors, target: Target) -> tuple[Arch, Tensors]:
     """Drop the head's embedding if it is the target's, value for value."""
     if arch.own_embedding and not arch.narrow and _equal(tensors[EMBEDDING], target.embedding_table()):
         return replace(arch, own_embedding=False), _without(tensors, EMBEDDING)
     return arch, tensors
 
 
-def share_output(arch: Arch, tensors: Tensors, target: Target) -> tuple[Arch, Tensors]:
+def share_output[Arch: Architecture](arch: Arch, tensors: Tensors, target: Target) -> tuple[Arch, Tensors]:
     """The same for the output layer. The head then also gets any scale or cap that the target applies to logits."""
     if arch.own_output and not arch.narrow and arch.draft_vocab_size == arch.vocab_size:
         weight, bias = target.output_weights()

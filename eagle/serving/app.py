@@ -7,7 +7,7 @@ import time
 from collections.abc import AsyncIterator
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from fastapi import APIRouter, Depends, FastAPI, Request
 from fastapi.concurrency import run_in_threadpool
@@ -32,8 +32,6 @@ PAGE = Path(__file__).with_name("page.html")
 PAGE_POLICY = (
     "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; connect-src 'self'; img-src data:"
 )
-
-Body = TypeVar("Body", bound=protocol.Request)
 
 
 class Api:
@@ -214,7 +212,7 @@ async def _cancel_on_disconnect(request: Request, pending: PendingRequest) -> No
     pending.cancelled = True
 
 
-async def _read(request: Request, kind: type[Body]) -> Body:
+async def _read[Body: protocol.Request](request: Request, kind: type[Body]) -> Body:
     """The request's body, validated as `kind`."""
     # A browser lets any site post other types to a local server without asking.
     if request.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":

@@ -13,7 +13,7 @@ pytestmark = pytest.mark.skipif(not cpu.SUPPORTED, reason="the kernels do not ru
 
 def cases():
     """Logits [2, 3, n] whose best is 0, from nearly flat to nearly certain."""
-    assert sampling._cpu_kernels()
+    assert sampling._kernels(torch.device("cpu"))
     rng = random.Random(0)
     torch.manual_seed(0)
     for _ in range(40):

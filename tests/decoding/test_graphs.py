@@ -41,7 +41,7 @@ def captures(monkeypatch, caplog):
         return result, replay
 
     monkeypatch.setattr(CudaGraphs, "_capture", capture)
-    monkeypatch.setattr(sampling, "_cpu_kernels", lambda: None)
+    monkeypatch.setattr(sampling, "_kernels", lambda _: None)
     yield captured
     assert not [record for record in caplog.get_records("call") if "runs without" in record.getMessage()]
 
