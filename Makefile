@@ -9,7 +9,7 @@ demo: $(VENV)/.run
 	$(BIN)/drafthead demo $(ARGS)
 
 test: $(VENV)/.test
-	$(BIN)/pytest --numprocesses 2 $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist worksteal $(ARGS)
 
 lint: $(VENV)/.test
 	$(BIN)/ruff check .

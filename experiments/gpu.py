@@ -32,6 +32,7 @@ from eagle.backends import choose_kernel
 from eagle.backends.flash_unroll import FlashUnroll
 from eagle.backends.hardware import hardware
 from eagle.backends.kernels import KERNELS
+from eagle.backends.tuning import can_compile
 from eagle.checkpoints import Checkpoint
 from eagle.data.samples import Sample
 from eagle.decoding import Generation, acceptance_length
@@ -239,10 +240,12 @@ class Checks:
         settings = TrainConfig(unroll=unroll, optimiser="adamw")
         dtype = compute_dtype("auto", self.device)
         objective = Objective(head, target, resolve_recipe(settings, head.arch), dtype)
-        optimiser = Optimiser(start_accelerator(self.device, TrackerConfig(), Path()), objective, settings)
         features = torch.randn(length, 4 * head.arch.hidden_size, dtype=torch.bfloat16)
         sample = Sample("random", torch.randint(256, (length + 1,)).tolist(), [True] * (length + 1), features)
         batch = pack([sample] * 2, head.arch.taps, target)
+        if can_compile(self.device):
+            objective.compile_step(batch)
+        optimiser = Optimiser(start_accelerator(self.device, TrackerConfig(), Path()), objective, settings)
         seconds = _median_seconds(lambda: optimiser.step([batch], [0], 1 / length, 1e-5))
 
         layer = sum(weight.numel() for weight in head.layers.parameters())

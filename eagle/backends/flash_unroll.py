@@ -1,6 +1,7 @@
 """The training unroll's attention on torch's flash kernels, forward and backward."""
 
 from collections.abc import Callable
+from functools import cache
 from itertools import pairwise
 from typing import Any
 
@@ -17,8 +18,9 @@ class FlashUnroll:
     Its `forward` and `backward` are causal attention within each sequence, on tensors [N, heads, d].
     """
 
-    def __init__(self, bounds: list[int], scale: float, device: torch.device) -> None:
+    def __init__(self, bounds: list[int], scale: float, device: torch.device, compiled: bool = False) -> None:
         self.scale = scale
+        self.add_key, self.key_gradients = _compiled_merges() if compiled else (_add_key, _key_gradients)
         self.on_cpu = device.type == "cpu"
         self._sequences = [slice(start, end) for start, end in pairwise(bounds)]
         starts = torch.tensor(bounds, dtype=torch.int32, device=device)
@@ -74,35 +76,65 @@ class _MergedAttention(torch.autograd.Function):
         by_key_head = (keys.shape[2], -1)
         output, lse = flash.forward(query, keys[0], values[0])
         output = output.float().unflatten(1, by_key_head)
-        lse = lse.unflatten(1, by_key_head)
-        grouped_query = query.float().unflatten(1, by_key_head)
-
-        scores = [torch.linalg.vecdot(grouped_query, key[:, :, None].float()) * flash.scale for key in keys[1:]]
-        for score, value in zip(scores, values[1:], strict=True):
-            lse = lse.logaddexp(score)
-            output = output.lerp(value[:, :, None].float(), (score - lse).exp()[..., None])
-        weights = [(score - lse).exp()[..., None] for score in scores]
+        lse = lse.contiguous().unflatten(1, by_key_head)
+        grouped_query = query.detach().unflatten(1, by_key_head)
+        scores = []
+        for key, value in zip(keys[1:].detach(), values[1:].detach(), strict=True):
+            output, lse, score = flash.add_key(output, lse, grouped_query, key, value, flash.scale)
+            scores.append(score)
 
         output = output.flatten(1, 2).to(query.dtype)
         ctx.flash = flash
-        ctx.save_for_backward(query, keys, values, output, lse.flatten(1), *weights)
+        ctx.save_for_backward(query, keys, values, output, lse, *scores)
         return output
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor, None]:
-        query, keys, values, output, lse, *weights = ctx.saved_tensors
-        dtype = query.dtype
-        grad_query, grad_key, grad_value = ctx.flash.backward(grad.contiguous(), query, keys[0], values[0], output, lse)
+        query, keys, values, output, lse, *scores = (tensor.detach() for tensor in ctx.saved_tensors)
+        flash = ctx.flash
+        grad = grad.contiguous()
+        grad_query, grad_key, grad_value = flash.backward(grad, query, keys[0], values[0], output, lse.flatten(1))
         grad_keys = [grad_key]
         grad_values = [grad_value]
 
-        by_key_head = (keys.shape[2], -1)
-        grad, query, output, grad_query = (
-            tensor.float().unflatten(1, by_key_head) for tensor in (grad, query, output, grad_query)
-        )
-        for weight, key, value in zip(weights, keys[1:], values[1:], strict=True):
-            grad_score = weight * (grad * (value[:, :, None] - output)).sum(-1, keepdim=True) * ctx.flash.scale
-            grad_query = grad_query.addcmul(grad_score, key[:, :, None].float())
-            grad_keys.append((grad_score * query).sum(2).to(dtype))
-            grad_values.append((weight * grad).sum(2).to(dtype))
-        return grad_query.flatten(1, 2).to(dtype), torch.stack(grad_keys), torch.stack(grad_values), None
+        grouped = (tensor.unflatten(1, (keys.shape[2], -1)) for tensor in (grad_query.float(), grad, query, output))
+        grad_query, *shared = grouped
+        for score, key, value in zip(scores, keys[1:], values[1:], strict=True):
+            grad_query, grad_key, grad_value = flash.key_gradients(
+                grad_query, *shared, score - lse, key, value, flash.scale
+            )
+            grad_keys.append(grad_key)
+            grad_values.append(grad_value)
+        return grad_query.flatten(1, 2).to(query.dtype), torch.stack(grad_keys), torch.stack(grad_values), None
+
+
+def _add_key(
+    output: Tensor, lse: Tensor, query: Tensor, key: Tensor, value: Tensor, scale: float
+) -> tuple[Tensor, ...]:
+    """The output and the log-sum-exp with one more key [N, kv_heads, d] for each query, and that key's score."""
+    score = torch.linalg.vecdot(query.float(), key[:, :, None].float()) * scale
+    lse = lse.logaddexp(score)
+    return output.lerp(value[:, :, None].float(), (score - lse).exp()[..., None]), lse, score
+
+
+def _key_gradients(
+    grad_query: Tensor,
+    grad: Tensor,
+    query: Tensor,
+    output: Tensor,
+    log_weight: Tensor,
+    key: Tensor,
+    value: Tensor,
+    scale: float,
+) -> tuple[Tensor, ...]:
+    """`grad_query` with that key's part added, and the gradients of the key and of its value."""
+    weight = log_weight.exp()[..., None]
+    grad = grad.float()
+    grad_score = weight * (grad * (value[:, :, None] - output.float())).sum(-1, keepdim=True) * scale
+    grad_key = (grad_score * query.float()).sum(2).to(key.dtype)
+    return grad_query.addcmul(grad_score, key[:, :, None].float()), grad_key, (weight * grad).sum(2).to(key.dtype)
+
+
+@cache
+def _compiled_merges() -> tuple[Callable, Callable]:
+    return torch.compile(_add_key, dynamic=True), torch.compile(_key_gradients, dynamic=True)

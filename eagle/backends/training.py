@@ -1,6 +1,7 @@
 """The fast paths of a training step. Each is checked once in a process, and torch's plain one runs if it fails."""
 
 from collections.abc import Sequence
+from contextvars import ContextVar
 from functools import cache, partial
 from typing import Any
 
@@ -11,6 +12,8 @@ from eagle.attention import Attention, LayerSpec, UnrollAttention
 from eagle.backends import cpu, flash
 from eagle.backends.fallback import TOLERANCE, attempt, check_close
 from eagle.backends.flash_unroll import FlashUnroll
+
+_is_compiled = ContextVar("is_compiled", default=False)  # within a `CompiledUnroll`
 
 
 def has_native_bfloat16(device: torch.device) -> bool:
@@ -33,9 +36,37 @@ def unroll_attention(specs: Sequence[LayerSpec], bounds: list[int]) -> Attention
         is_plain = not spec.window and not spec.softcap and spec.sinks is None
         kernel = None
         if has_kernel and is_plain and _flash_unroll_works(spec.device, dtype if on_gpu else torch.float32):
-            kernel = FlashUnroll(bounds, spec.scale, spec.device)
+            kernel = FlashUnroll(bounds, spec.scale, spec.device, _is_compiled.get())
         layers.append(UnrollAttention(spec, bounds, kernel))
-    return layers
+    # Attention has more keys at each step, so inside the compiled code it would make that compile again for each.
+    return [torch.compiler.disable(layer.__call__) for layer in layers] if _is_compiled.get() else layers
+
+
+class CompiledUnroll(nn.Module):
+    """Calls `head.unroll`, with the head's `forward` compiled. Outside that call the head stays as it is."""
+
+    def __init__(self, head: Any, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.head = head
+        self.dtype = dtype
+        self._forward = torch.compile(head.forward, dynamic=True)
+
+    def run(self, *arguments: Any) -> Tensor:
+        """The matrices are cast to `dtype` once, which compiled code would do again at each step."""
+        linears = ((name, layer) for name, layer in self.named_modules() if type(layer) is nn.Linear)
+        matrices = {
+            f"{name}.weight": layer.weight.to(self.dtype) for name, layer in linears if layer.weight.requires_grad
+        }
+        return torch.func.functional_call(self, matrices, arguments)
+
+    def forward(self, *arguments: Any) -> Tensor:
+        previous = _is_compiled.set(True)
+        vars(self.head)["forward"] = self._forward
+        try:
+            return self.head.unroll(*arguments)
+        finally:
+            del vars(self.head)["forward"]
+            _is_compiled.reset(previous)
 
 
 @cache

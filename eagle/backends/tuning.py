@@ -5,13 +5,12 @@ import shutil
 import sysconfig
 from collections.abc import Callable
 from dataclasses import dataclass
-from importlib.util import find_spec
 from pathlib import Path
 
 import torch
 from torch import nn
 
-from eagle.backends import cpu
+from eagle.backends import cpu, cuda
 from eagle.backends.fallback import attempt
 from eagle.backends.kernels import EAGER_KERNEL
 from eagle.config import TargetConfig
@@ -57,8 +56,13 @@ def choose_tuning(
     if settings.compile is None and is_static:
         # A stack of matrices is a set of experts, whose routing does not fit in one compiled graph.
         has_experts = any(weight.dim() > 2 for weight in weights)
-        compiled = _has_compiler() and find_spec("triton") is not None and not has_experts
+        compiled = can_compile(device) and not has_experts
     return Tuning(kernel, packed, quantized, recorded, compiled, graphs=is_static and settings.graphs is not False)
+
+
+def can_compile(device: torch.device) -> bool:
+    """Whether `torch.compile` has what it needs for this GPU."""
+    return cuda.has_triton(device) and _has_compiler()
 
 
 def _is_static(run: Callable[[], object]) -> bool:

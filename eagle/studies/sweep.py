@@ -35,6 +35,7 @@ log = logging.getLogger(__name__)
 NEWER_KEYS: tuple[tuple[str, str, Any], ...] = (
     ("head", "options", {}),
     ("target", "quantize", None),
+    ("store", "quantize", None),
     ("decode", "drafters", []),
     ("decode", "frequent_tokens", None),
 )
@@ -118,8 +119,9 @@ def _naming_settings(settings: dict[str, Any]) -> dict[str, Any]:
     naming = copy.deepcopy(settings)
     naming.pop("plugins", None)  # what is used of them is named in other settings
     naming.get("decode", {}).pop("cache_gib", None)
+    sections = naming | {"store": naming.get("data", {}).get("store") or {}}
     for section, key, unset in NEWER_KEYS:
-        values = naming.get(section, {})
+        values = sections.get(section, {})
         if key in values and values[key] == unset:
             del values[key]
     return naming

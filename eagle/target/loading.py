@@ -124,7 +124,11 @@ def _dtype_to_keep(settings: TargetConfig, config: PreTrainedConfig) -> torch.dt
     """The 16-bit dtype of all the matrices in the model's files, if it has one and will be packed for a CPU."""
     is_placed = settings.device_map or settings.tensor_parallel > 1
     is_fp32_on_cpu = settings.dtype in ("auto", "float32") and _device(settings.device).type == "cpu"
-    if is_placed or not (is_fp32_on_cpu and settings.pack and cpu.SUPPORTED):
+    if (
+        is_placed
+        or getattr(config, "quantization_config", None)
+        or not (is_fp32_on_cpu and settings.pack and cpu.SUPPORTED)
+    ):
         return None
     dtypes = {tensor.dtype for _, tensor in _saved_tensors(canonical_name(settings), config) if tensor.dim() == 2}
     return dtypes.pop() if dtypes in ({torch.bfloat16}, {torch.float16}) else None

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict
 from functools import partial
+from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
@@ -21,6 +22,8 @@ from eagle.target import bridge
 from eagle.target.chat import Chat
 from eagle.target.check import Reference, probe_tokens
 from eagle.target.identity import Identity, rotary_settings, same_fingerprint
+
+LONG_CHUNK = 8192  # tokens
 
 
 class Target:
@@ -114,15 +117,34 @@ class Target:
         final, features = self.backend.run(taps, *inputs, cache=cache, metadata=metadata)
         return final.view(*tokens.shape, -1), features.view(*tokens.shape, features.shape[-1])
 
-    @torch.inference_mode()
     def read(self, tokens: Sequence[int], taps: Sequence[int] = ()) -> tuple[Tensor, Tensor]:
         """Run one text through a cache of its own. Returns its last token's final state [H] and all its features."""
-        cache = self._cache_for(len(tokens))
+        return self.read_all([tokens], taps)
+
+    @torch.inference_mode()
+    def read_all(self, texts: Sequence[Sequence[int]], taps: Sequence[int]) -> tuple[Tensor, Tensor]:
+        """The same for several texts, which share passes. Their features lie end to end."""
+        # Only flash-attn needs each text on pages of its own, and only our GPU kernel takes a long chunk unmasked.
+        kernel = self.backend.tuning.kernel
+        alignment = PAGE_SLOTS if kernel == "flash_attn" else 1
+        chunk = LONG_CHUNK if kernel == "triton" else DecodeConfig.prefill_chunk
+        capacities = [len(text) + -len(text) % alignment for text in texts]
+        starts = [0, *accumulate(capacities)]
+        bounds = [0, *accumulate(len(text) for text in texts)]
+        cache = self._cache_for(starts[-1])
+        tokens = upload([token for text in texts for token in text], self.device)
+
         features = []
-        for start in range(0, len(tokens), DecodeConfig.prefill_chunk):
-            chunk = upload(tokens[start : start + DecodeConfig.prefill_chunk], self.device)
-            spans = CacheSpans.of([Span(0, start, cache.slots)], self.device)
-            final, chunk_features = self.forward(chunk, cache, AttentionMetadata.causal(spans, [len(chunk)]), taps)
+        for first in range(0, len(tokens), chunk):
+            spans = []
+            counts = []
+            for index, (begin, end) in enumerate(pairwise(bounds)):
+                count = min(end, first + chunk) - max(begin, first)
+                if count > 0:
+                    spans.append(Span(starts[index], max(first - begin, 0), capacities[index]))
+                    counts.append(count)
+            metadata = AttentionMetadata.causal(CacheSpans.of(spans, self.device), counts)
+            final, chunk_features = self.forward(tokens[first : first + chunk], cache, metadata, taps)
             features.append(chunk_features)
         return final[-1], torch.cat(features)
 

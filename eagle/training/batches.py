@@ -1,27 +1,31 @@
 """Samples packed end to end. The shift between features, tokens and labels is made here and nowhere else."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections import deque
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import accumulate, count
 
 import numpy as np
 import torch
 
+from eagle.attention import upload
 from eagle.data.samples import Sample
 from eagle.data.store import Split, Store
-from eagle.data.writer import compute_features
 from eagle.errors import UserError
 from eagle.methods import PackedBatch
 from eagle.target import Target
 
 log = logging.getLogger(__name__)
 
+READ_AHEAD = {"cpu": 0, "cuda": 3}  # batches; on a CPU, reading would only take cores from training
+
 
 def pack(samples: Sequence[Sample], taps: Sequence[int], target: Target) -> PackedBatch:
     """The samples' features are those at `taps`, followed by the final one unless it is the last of them."""
     device = target.device
     width = target.config.hidden_size
-    features = torch.cat([sample.features for sample in samples if sample.features is not None]).to(device)
+    features = torch.cat([s.features.to(device, non_blocking=True) for s in samples if s.features is not None])
     tokens = [token for sample in samples for token in sample.tokens[1:]]
     # A sample's second token is never predicted: a draft needs a feature and the token after it.
     is_supervised = [flag for sample in samples for flag in (False, *sample.mask[2:])]
@@ -29,9 +33,9 @@ def pack(samples: Sequence[Sample], taps: Sequence[int], target: Target) -> Pack
     return PackedBatch(
         features=features[:, : len(taps) * width],
         final=features[:, -width:],
-        tokens=torch.tensor(tokens, device=device),
-        positions=torch.cat([torch.arange(size, device=device) for size in sizes]),
-        labelled=torch.tensor(is_supervised, device=device).nonzero()[:, 0],
+        tokens=upload(tokens, device),
+        positions=torch.cat([torch.arange(size) for size in sizes]).to(device, non_blocking=True),
+        labelled=torch.tensor(is_supervised).nonzero()[:, 0].to(device, non_blocking=True),
         bounds=[0, *accumulate(sizes)],
     )
 
@@ -73,12 +77,45 @@ class Loader:
         self._bad: set[str] = set()
 
     def load(self, split: Split, indices: Sequence[int]) -> PackedBatch:
+        return self._batch(self._read(split, indices))
+
+    def stream(self, split: Split, batches: Iterable[Sequence[int]]) -> Generator[PackedBatch, None, None]:
+        """These batches in order. For a GPU, threads read the next ones while it trains."""
+        ahead = READ_AHEAD[self.target.device.type]
+        if not ahead:
+            yield from (self.load(split, indices) for indices in batches)
+            return
+        with ThreadPoolExecutor(ahead) as threads:
+            reads: deque[Future[list[Sample]]] = deque()
+            for indices in batches:
+                reads.append(threads.submit(self._read, split, indices))
+                if len(reads) > ahead:
+                    yield self._batch(reads.popleft().result())
+            yield from (self._batch(read.result()) for read in reads)
+
+    def _read(self, split: Split, indices: Sequence[int]) -> list[Sample]:
+        """All that needs no device. Stored features go to pinned memory, from which a GPU copies without a wait."""
         samples = [split.read(index, self.wanted if self.store.taps else ()) for index in indices]
         for sample in samples:
             if sample.features is None:
-                sample.features = compute_features(self.target, sample.tokens, self.wanted, self.store.dtype)
+                continue
             if not sample.features.sum(dtype=torch.float32).isfinite():
                 self._skip(sample)
+            if self.target.device.type == "cuda":
+                with torch.cuda.device(self.target.device):  # a new thread would otherwise start CUDA on the first GPU
+                    sample.features = sample.features.pin_memory()
+        return samples
+
+    def _batch(self, samples: list[Sample]) -> PackedBatch:
+        if not self.store.taps:
+            texts = [sample.tokens[:-1] for sample in samples]
+            _, features = self.target.read_all(texts, self.wanted)
+            by_sample = features.to(self.store.dtype).split([len(text) for text in texts])
+            sums = torch.stack([own.sum(dtype=torch.float32) for own in by_sample])
+            for sample, own, is_finite in zip(samples, by_sample, sums.isfinite().tolist(), strict=True):
+                sample.features = own
+                if not is_finite:
+                    self._skip(sample)
         return pack(samples, self.taps, self.target)
 
     def _skip(self, sample: Sample) -> None:

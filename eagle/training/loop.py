@@ -4,6 +4,7 @@ import json
 import logging
 import time
 from collections.abc import Iterator
+from contextlib import closing
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
@@ -12,6 +13,7 @@ from eagle.console import progress as progress_bar
 from eagle.decoding.seeds import derive_seed
 from eagle.errors import UserError
 from eagle.files import writing
+from eagle.methods import PackedBatch
 from eagle.methods.vocabulary import frequent_tokens
 from eagle.ranks import Ranks
 from eagle.training.batches import Loader, epochs
@@ -48,12 +50,18 @@ class Trainer:
         train = self.job.train
         progress = self.progress
         self._begin()
-        batches = self._remaining_batches()
+        steps = self._remaining_batches()
+        own_indices = (indices for step in self._remaining_batches() for indices in step[self._own_batches()])
+        batches = self.loader.stream(self.loader.store.train, own_indices)
         saved_at = progress.seconds
-        with progress_bar("Training", self.ranks.main) as report, HeldSignals(self.job.owns_process) as signals:
+        with (
+            progress_bar("Training", self.ranks.main) as report,
+            HeldSignals(self.job.owns_process) as signals,
+            closing(batches),
+        ):
             evaluations_done = self._evaluations_due()
             while not progress.finished:
-                record = self._step(next(batches))
+                record = self._step(next(steps), batches)
                 progress.finished = progress.at_limit(train)
                 if progress.finished or self._evaluations_due() > evaluations_done:
                     evaluations_done = self._evaluations_due()
@@ -76,7 +84,7 @@ class Trainer:
         if self.best.saved_step == 0:
             log.info("Training did not beat the head that it started from, so that one is kept")
 
-    def _step(self, batch_indices: list[list[int]]) -> dict[str, Any]:
+    def _step(self, batch_indices: list[list[int]], loaded: Iterator[PackedBatch]) -> dict[str, Any]:
         """One optimiser step on these batches, of which each replica takes its share. Returns its line of the log."""
         progress = self.progress
         ranks = self.ranks
@@ -84,8 +92,8 @@ class Trainer:
         split = self.loader.store.train
         start = time.monotonic()
 
-        own = range(ranks.replica, len(batch_indices), ranks.replicas)
-        batches = [self.loader.load(split, batch_indices[number]) for number in own]
+        own = range(len(batch_indices))[self._own_batches()]
+        batches = list(islice(loaded, len(own)))
         seeds = [derive_seed(self.job.seed, progress.step, number) for number in own]
         (tokens_on_all_ranks,) = ranks.total([sum(len(batch.labelled) for batch in batches)])
         self.objective.steps = unroll_steps(progress, self.job.train, recipe.unroll)
@@ -99,6 +107,10 @@ class Trainer:
         progress.seconds += seconds
         self._note_loss(loss if moved else None)
         return self._record(loss if moved else None, rate)
+
+    def _own_batches(self) -> slice:
+        """This replica's share of a step's batches."""
+        return slice(self.ranks.replica, None, self.ranks.replicas)
 
     def _begin(self) -> None:
         if self.job.start and not self.progress.step:

@@ -1,21 +1,23 @@
 """A head's loss on a batch."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
 
 from eagle.attention import upload
-from eagle.backends.training import linear, speed_up_linear_layers
+from eagle.backends.fallback import TOLERANCE, attempt, check_close
+from eagle.backends.training import CompiledUnroll, linear, speed_up_linear_layers
 from eagle.errors import UserError
 from eagle.methods import Head, PackedBatch
 from eagle.target import Target
 from eagle.training.losses import LOSSES, Loss
 from eagle.training.recipe import Recipe
 
-CHUNK_LOGITS = {"cpu": 2**24, "cuda": 2**25}  # that one matrix product makes
-BLOCK_LOGITS = {"cpu": 2**19, "cuda": 2**25}  # that the losses then work on at once, within a CPU's cache
+CHUNK_LOGITS = {"cpu": 2**24, "cuda": 2**27}  # that one matrix product makes
+BLOCK_LOGITS = {"cpu": 2**19, "cuda": 2**27}  # that the losses then work on at once, within a CPU's cache
+GRADIENT_STRIDE = 7  # every so many gradients are compared with the compiled ones
 
 
 class Objective(nn.Module):
@@ -47,6 +49,22 @@ class Objective(nn.Module):
             head.target_ids() if head.arch.draft_vocab_size < target.vocab_size else None
         )
         self._teacher_layer = (weight.to(dtype), bias.to(dtype) if bias.any() else None)
+        self._unroll: Callable[[PackedBatch, int], Tensor] = head.unroll
+        self._compiled_loss: Callable[..., Tensor] | None = None
+
+    def compile_step(self, batch: PackedBatch) -> None:
+        """Fuse the arithmetic between the matrix products, if that gives the same gradients on this batch."""
+        expected = self._gradients(batch)
+        with attempt("Training", "compiled layers and losses") as undo:
+            undo.callback(vars(self).update, _unroll=self._unroll, _compiled_loss=None)
+            self._unroll = CompiledUnroll(self.head, self.dtype).run
+            self._compiled_loss = torch.compile(type(self)._block_loss, dynamic=True)
+            check_close(self._gradients(batch), expected, TOLERANCE[self.dtype])
+
+    def _gradients(self, batch: PackedBatch) -> Tensor:
+        trained = [parameter for parameter in self.parameters() if parameter.requires_grad]
+        gradients = torch.autograd.grad(self(batch), trained, materialize_grads=True)
+        return torch.cat([gradient.flatten()[::GRADIENT_STRIDE] for gradient in gradients])
 
     def forward(self, batch: PackedBatch, seed: int = 0) -> Tensor:
         """The loss, summed over supervised tokens and weighted over steps."""
@@ -85,7 +103,7 @@ class Objective(nn.Module):
         """The outputs [steps, M, width] that predict each labelled token, and which of them exist [steps, M]."""
         batch = replace(batch, features=batch.features.to(self.head.dtype))
         with torch.autocast(self.head.device.type, self.dtype, enabled=self.dtype != torch.float32):
-            outputs = self.head.unroll(batch, steps)
+            outputs = (self._unroll if torch.is_grad_enabled() else self.head.unroll)(batch, steps)
         starts, exists = batch.draft_starts(steps)
         indices = starts + torch.arange(steps, device=starts.device)[:, None] * outputs.shape[1]
         return outputs.flatten(0, 1).index_select(0, indices.flatten()).unflatten(0, indices.shape), exists
@@ -119,13 +137,16 @@ class Objective(nn.Module):
     @torch.enable_grad()
     def _loss_and_gradient(self, logits: Tensor, teacher_logits: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
         """The weighted token losses of logits [steps, m, Vd] against the teacher's [m, Vd], and their gradient."""
-        logits = logits.detach().float().requires_grad_()
-        log_q = (logits if self.head.arch.own_output else self.target.finish_logits(logits)).log_softmax(-1)
-        p = self.target.finish_logits(teacher_logits).softmax(-1)
-        per_token = sum(self._weighted_loss(name, log_q, p) for name in self._losses_on("tokens"))
-        loss = (per_token * weights).sum()
+        logits = logits.contiguous().detach().requires_grad_()
+        loss = (self._compiled_loss or type(self)._block_loss)(self, logits, teacher_logits, weights.contiguous())
         (gradient,) = torch.autograd.grad(loss, logits)
         return loss.detach(), gradient
+
+    def _block_loss(self, logits: Tensor, teacher_logits: Tensor, weights: Tensor) -> Tensor:
+        log_q = (logits.float() if self.head.arch.own_output else self.target.finish_logits(logits)).log_softmax(-1)
+        p = self.target.finish_logits(teacher_logits).softmax(-1)
+        per_token = sum(self._weighted_loss(name, log_q, p) for name in self._losses_on("tokens"))
+        return (per_token * weights).sum()
 
     def _losses_on(self, inputs: str) -> list[str]:
         return [name for name, loss in self._losses.items() if loss.on == inputs]

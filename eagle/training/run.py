@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
+from eagle.backends.tuning import can_compile
 from eagle.config import DataConfig, HeadConfig, TargetConfig, TrackerConfig, TrainConfig
 from eagle.data.capture import capture, is_online
 from eagle.data.store import Store
@@ -100,6 +101,9 @@ def _train(job: TrainingJob, head: Head, loader: Loader, folder: RunFolder, prog
     recipe = folder.recipe(job.train, head.arch, job.start is not None, job.losses)
     objective = Objective(head, target, recipe, compute_dtype(job.train.precision, target.device), job.losses)
     _announce(objective, loader.store)
+    if target.settings.compile is not False and can_compile(target.device):
+        split = loader.store.train
+        objective.compile_step(loader.load(split, next(epochs(split.lengths, job.train.batch_tokens, job.seed))))
 
     accelerator = start_accelerator(target.device, job.tracker, folder.path)
     optimiser = Optimiser(accelerator, objective, job.train)

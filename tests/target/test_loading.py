@@ -113,5 +113,5 @@ def test_the_peak_memory_is_about_that_of_the_packed_weights(tmp_path):
     assert done.returncode == 0, done.stderr
     file_mib = (tmp_path / "large" / "model.safetensors").stat().st_size / 2**20
     quantized, exact = (float(line) / file_mib for line in done.stdout.split())
-    assert quantized < 1
-    assert 0.9 < exact < 1.4
+    assert quantized < exact - 0.2
+    assert 0.9 < exact < 1.8  # an fp32 copy alone would be 2

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map
 
 from eagle import DataConfig, TrainConfig
 from eagle.attention import UnrollAttention
@@ -210,3 +211,26 @@ def test_orthogonalising_keeps_singular_vectors_and_evens_out_the_values():
 def test_impossible_recipes_are_refused(target, head, settings, message):
     with pytest.raises(ValueError, match=message):
         resolve_recipe(replace(TrainConfig(), **settings), tiny.head(target, **head).arch)
+
+
+def test_a_compiled_step_has_the_eager_gradients_and_compiles_once_for_all_lengths(target, monkeypatch, caplog):
+    monkeypatch.setattr(objective_module, "speed_up_linear_layers", lambda _: None)  # as on a GPU
+    head = tiny.head(target, draft_vocab_size=40)
+    eager, compiled = (objective(head, target, unroll=3) for _ in range(2))
+    compiled.compile_step(tiny.packed(target, head, [list(range(37)), *TEXTS]))
+    assert "runs without" not in caplog.text
+    batch = tiny.packed(target, head, [list(range(9, 90)), [4, 5, 6]])
+    with torch.compiler.set_stance("fail_on_recompile"):
+        found = gradients(head, compiled(batch))
+    torch.testing.assert_close(found, gradients(head, eager(batch)), atol=2e-3, rtol=1e-3)
+    assert "forward" not in vars(head)
+
+
+def test_a_compiled_step_that_is_wrong_is_replaced(target, monkeypatch, caplog):
+    monkeypatch.setattr(torch, "compile", lambda function, **_: lambda *inputs: tree_map(torch.neg, function(*inputs)))
+    head = tiny.head(target)
+    module, batch = objective(head, target, unroll=1), tiny.packed(target, head, TEXTS)
+    expected = module(batch)
+    module.compile_step(batch)
+    assert "Training runs without compiled layers and losses" in caplog.text
+    assert module(batch) == expected
