@@ -38,9 +38,8 @@ class Panels:
         inputs += -inputs % (GROUP if groups else PLANES * run_inputs(dtype.itemsize))
         panel_bytes = PANEL * inputs * dtype.itemsize // PLANES  # in each plane
         plane_bytes = count * panel_bytes + (STAGGER - count * panel_bytes) % mmap.PAGESIZE
-        planes, scales = _allocate(PLANES * plane_bytes + count * groups * PANEL * 2).tensor_split(
-            [PLANES * plane_bytes]
-        )
+        memory = _allocate(PLANES * plane_bytes + count * groups * PANEL * 2)
+        planes, scales = memory.tensor_split([PLANES * plane_bytes])
         self.planes = planes.view(PLANES, -1)[:, : count * panel_bytes].view(dtype).unflatten(1, (count, -1))
         self.scales = scales.view(torch.bfloat16).view(count, groups, PANEL)
 
@@ -57,9 +56,8 @@ class Panels:
 
     def unpack(self) -> Tensor:
         """The padded weight [outputs, inputs] in fp32."""
-        weight = (
-            _by_output(self.planes).reshape(len(self.scales) * PANEL, -1).contiguous().view(self.planes.dtype).float()
-        )
+        items = _by_output(self.planes).reshape(len(self.scales) * PANEL, -1).contiguous()
+        weight = items.view(self.planes.dtype).float()
         if not self.scales.numel():
             return weight
         scales = _scales_by_output(self.scales).reshape(len(weight), -1)
@@ -77,9 +75,8 @@ def _by_output(planes: Tensor) -> Tensor:
         return planes.view(torch.int16).unflatten(2, (-1, run // 2, PANEL)).permute(1, 4, 2, 0, 3)
     if planes.dtype == torch.bfloat16:  # [plane, panel, turn, input of the run, lane, half of the panel]
         return planes.unflatten(2, (-1, run, LANES, 2)).permute(1, 5, 4, 2, 0, 3)
-    return planes.unflatten(2, (-1, run, PANEL)).permute(
-        1, 4, 2, 0, 3
-    )  # [plane, panel, turn, input of the run, output]
+    # [plane, panel, turn, input of the run, output]
+    return planes.unflatten(2, (-1, run, PANEL)).permute(1, 4, 2, 0, 3)
 
 
 def _scales_by_output(scales: Tensor) -> Tensor:
