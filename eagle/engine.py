@@ -57,11 +57,11 @@ class Engine:
         decode = _override(decode or DecodeConfig(), settings)
         target = TargetConfig.of(target)
         if checkpoint is None:
-            return cls(load_target(target), decode=decode)
+            return cls(load_target(target, prepared=True), decode=decode)
         saved = Checkpoint(checkpoint)
         target = saved.target_settings(target)
         saved.read(read_config(target))  # a mismatch shows before the weights are read
-        loaded = load_target(target)
+        loaded = load_target(target, prepared=True)
         return cls(loaded, saved.load(loaded), decode)
 
     def generate(self, prompts: Prompt | abc.Sequence[Prompt], **settings: Any) -> Any:

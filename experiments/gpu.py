@@ -28,7 +28,7 @@ from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerF
 
 from eagle import DataConfig, DecodeConfig, Engine, HeadConfig, TargetConfig, TrackerConfig, TrainConfig, train
 from eagle.attention import AttentionMetadata, CachedAttention, CacheSpans, KVCache, LayerSpec, Span, UnrollAttention
-from eagle.backends import choose_kernel
+from eagle.backends import choose_kernels
 from eagle.backends.flash_unroll import FlashUnroll
 from eagle.backends.hardware import hardware
 from eagle.backends.kernels import KERNELS
@@ -89,7 +89,7 @@ class Checks:
         self.kernels = []
         for name in ("triton", "flash_attn", "torch_flash", "sdpa"):
             with suppress(UserError):  # it cannot run here
-                self.kernels.append(choose_kernel(name, device, self.dtype))
+                self.kernels += choose_kernels(name, device, self.dtype)
         self.spec = LayerSpec(kv_heads=2, head_dim=64, scale=0.125, dtype=self.dtype, device=device)
         self.stock = self.model(SMALL, torch.float32, initializer_range=0.05)
         self.prompts = [[0, *range(7, 7 + length)] for length in (0, 3, 40, 11, 90)]

@@ -5,7 +5,7 @@ against the eager path, which runs instead, with a message, when a newer release
 """
 
 from eagle.backends.fallback import TOLERANCE, attempt, relative_error
-from eagle.backends.kernels import choose_kernel
+from eagle.backends.kernels import choose_kernels, fastest_kernel
 from eagle.backends.prepare import Pass, Prepared, prepare
 from eagle.backends.tuning import Tuning, choose_tuning
 
@@ -15,8 +15,9 @@ __all__ = [
     "Prepared",
     "Tuning",
     "attempt",
-    "choose_kernel",
+    "choose_kernels",
     "choose_tuning",
+    "fastest_kernel",
     "prepare",
     "relative_error",
 ]

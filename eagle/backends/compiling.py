@@ -52,7 +52,7 @@ def compile_modules(modules: Iterable[nn.Module], undo: ExitStack) -> None:
 
     for module in modules:
         for layer in module.modules():
-            if hasattr(layer, "panels") and "forward" not in vars(layer):  # a packed layer, which parts may share
+            if hasattr(layer, "bits") and "forward" not in vars(layer):  # a packed layer, which parts may share
                 width = cast(int, layer.out_features)
                 replace_forward(layer, partial(_opaque_linear, _make_handle(layer.forward), width))
         replace_forward(module, partial(compiled, module.forward))

@@ -20,7 +20,8 @@ class FlashUnroll:
 
     def __init__(self, bounds: list[int], scale: float, device: torch.device, compiled: bool = False) -> None:
         self.scale = scale
-        self.add_key, self.key_gradients = _compiled_merges() if compiled else (_add_key, _key_gradients)
+        self.add_key: Callable = _compiled(_add_key) if compiled else _add_key
+        self.key_gradients: Callable = _compiled(_key_gradients) if compiled else _key_gradients
         self.on_cpu = device.type == "cpu"
         self._sequences = [slice(start, end) for start, end in pairwise(bounds)]
         starts = torch.tensor(bounds, dtype=torch.int32, device=device)
@@ -136,5 +137,5 @@ def _key_gradients(
 
 
 @cache
-def _compiled_merges() -> tuple[Callable, Callable]:
-    return torch.compile(_add_key, dynamic=True), torch.compile(_key_gradients, dynamic=True)
+def _compiled(function: Callable) -> Callable:
+    return torch.compile(function, dynamic=True)

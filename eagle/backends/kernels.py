@@ -1,5 +1,7 @@
-"""The attention kernels by name: which can run where, and a check of each against the dense definition."""
+"""The attention kernels by name: which can run where, a check of each against the dense one, and a race."""
 
+import logging
+import time
 from collections.abc import Sequence
 from importlib.util import find_spec
 
@@ -9,8 +11,11 @@ from torch import Tensor
 from eagle.attention import AttentionMetadata, CachedAttention, CacheSpans, Kernel, KVCache, LayerSpec, Span
 from eagle.attention.dense import dense, sdpa
 from eagle.backends import cpu, cuda, flash
-from eagle.backends.fallback import TOLERANCE, check_close
+from eagle.backends.cuda.graphs import CudaGraphs
+from eagle.backends.fallback import TOLERANCE, attempt, check_close
 from eagle.errors import UserError
+
+log = logging.getLogger(__name__)
 
 EAGER_KERNEL = "sdpa"
 
@@ -39,23 +44,65 @@ KERNELS: dict[str, Kernel] = {
 }
 
 
-def choose_kernel(name: str, device: torch.device, dtype: torch.dtype) -> str:
-    """Resolve "auto" to the fastest kernel for the device, or check that the named one can run there."""
+def choose_kernels(name: str, device: torch.device, dtype: torch.dtype) -> list[str]:
+    """The kernels that "auto" chooses among on this device, or the named one if it can run there."""
     gpu_flash = flash.runs_on_gpu(device, dtype)
     runs_here = {
         "triton": cuda.has_triton(device),
-        "flash_attn": gpu_flash and find_spec("flash_attn") is not None,
+        "flash_attn": gpu_flash and find_spec("flash_attn_2_cuda") is not None,  # version 4 has another interface
         "native": cpu.SUPPORTED and device.type == "cpu" and dtype == torch.float32,
         "torch_flash": gpu_flash or device.type == "cpu",
         "sdpa": True,
         "dense": True,
     }
     usable = [kernel for kernel, runs in runs_here.items() if runs]
+    if name == "auto" and gpu_flash:
+        return usable[:-1]
     if name == "auto":
-        return usable[0] if gpu_flash or runs_here["native"] else EAGER_KERNEL
+        return ["native" if runs_here["native"] else EAGER_KERNEL]
     if name not in usable:
         raise UserError(f"target.kernel={name} cannot run on {device} in {dtype}; choose from {usable}")
-    return name
+    return [name]
+
+
+def fastest_kernel(names: Sequence[str], specs: Sequence[LayerSpec]) -> str:
+    """The fastest of the kernels that pass their check, for a tree of 32 nodes after 1,000 tokens."""
+    if len(names) == 1:
+        return names[0]
+    seconds = {}
+    for name in names:
+        with attempt("The target", f"the attention kernel {name}"):
+            check_kernel(name, specs)
+            seconds[name] = _time_kernel(name, specs)
+    fastest = min(seconds, key=seconds.__getitem__, default=EAGER_KERNEL)
+    times = ", ".join(f"{name} {1000 * own:.2f} ms" for name, own in seconds.items())
+    log.info("Attention runs on the kernel %s; a round's takes %s", fastest, times)
+    return fastest
+
+
+@torch.inference_mode()
+def _time_kernel(name: str, specs: Sequence[LayerSpec]) -> float:
+    """In a CUDA graph, as rounds run, over the layers on the first device."""
+    device = specs[0].device
+    specs = [spec for spec in specs if spec.device == device]
+    cache = KVCache(specs, 5 * flash.PAGE_SLOTS)
+    spans = CacheSpans.of([Span(0, 1000, cache.slots)], device).static(scratch=32)
+    mask = torch.ones(1, 32, 32, dtype=torch.bool, device=device).tril()
+    inputs = [_example_inputs(spec, 32, group=4) for spec in specs]
+
+    def run(_: object) -> None:
+        metadata = AttentionMetadata.masked(spans, mask, mask.sum(-1) - 1)
+        for layer, own_inputs in enumerate(inputs):
+            cached_attention(name, cache, layer, metadata)(*own_inputs)
+
+    graphs = CudaGraphs(device)
+    times = []
+    for _ in range(5):
+        start = time.perf_counter()
+        graphs.run(name, run, ())
+        torch.cuda.synchronize(device)
+        times.append(time.perf_counter() - start)
+    return min(times)
 
 
 def kernel_for_layer(name: str, spec: LayerSpec) -> str:
@@ -92,16 +139,23 @@ def describe_kernel(name: str, specs: Sequence[LayerSpec]) -> str:
 def check_kernel(name: str, specs: Sequence[LayerSpec]) -> None:
     """Raise unless the kernel equals the dense one, on a tree pass and a ragged causal pass, for each kind of layer."""
     kinds = {(s.kv_heads, s.head_dim, s.device, s.window, s.softcap, s.sinks is None): s for s in specs}
-    generator = torch.Generator().manual_seed(0)
     for spec in kinds.values():
-        heads = 2 * spec.kv_heads if spec.sinks is None else len(spec.sinks)
         page = flash.PAGE_SLOTS
-        cached = torch.randn(2, spec.kv_heads, 2 * page, spec.head_dim, generator=generator)
-        keys, values = cached.to(spec.device, spec.dtype)
-        query = torch.randn(6, heads, spec.head_dim, generator=generator).to(spec.device, spec.dtype)
+        cache = KVCache([spec], 2 * page)
+        cached = torch.randn(cache.layers[0].shape, generator=torch.Generator().manual_seed(1))
+        inputs = _example_inputs(spec, 6, group=2)
         spans = CacheSpans.of([Span(page, 5, page), Span(0, 70, page)], spec.device)
         siblings = torch.tensor([[[1, 0, 0], [1, 1, 0], [1, 0, 1]]] * 2, dtype=torch.bool, device=spec.device)
         tree = AttentionMetadata.masked(spans, siblings, siblings.sum(-1) - 1)
         for metadata in (tree, AttentionMetadata.causal(spans, [4, 2])):
-            found = KERNELS[kernel_for_layer(name, spec)](query, keys, values, metadata, spec)
-            check_close(found, dense(query, keys, values, metadata, spec), TOLERANCE[spec.dtype])
+            cache.layers[0].copy_(cached)
+            found = cached_attention(name, cache, 0, metadata)(*inputs)
+            check_close(found, cached_attention("dense", cache, 0, metadata)(*inputs), TOLERANCE[spec.dtype])
+
+
+def _example_inputs(spec: LayerSpec, tokens: int, group: int) -> list[Tensor]:
+    """A query, a key and a value. Without sinks to tell, there are `group` queries to each key head."""
+    heads = group * spec.kv_heads if spec.sinks is None else len(spec.sinks)
+    generator = torch.Generator().manual_seed(0)
+    shapes = ((1, tokens, count, spec.head_dim) for count in (heads, spec.kv_heads, spec.kv_heads))
+    return [torch.randn(shape, generator=generator).to(spec.device, spec.dtype) for shape in shapes]

@@ -1,4 +1,4 @@
-"""Fuses the linear layers that read the same input, and on a CPU packs their weights."""
+"""Fuses the linear layers that read the same input, and packs their weights for our own kernels."""
 
 import ctypes
 from collections.abc import Iterator, Sequence
@@ -47,11 +47,15 @@ def pack_linears(calls: list[LinearCall], undo: ExitStack, quantized: bool, reus
     """
     done = set()
     untrimmed = 0
-    for (parent, _), group in groupby(calls, lambda call: (call.parent, id(call.input))):
+    groups = [list(group) for _, group in groupby(calls, lambda call: (call.parent, id(call.input)))]
+    # The largest go first, since a layer is in memory twice while it is packed.
+    groups.sort(key=lambda group: -max(_weight(getattr(call.parent, call.name)).numel() for call in group))
+    for group in groups:
+        parent = group[0].parent
         called = {call.name: getattr(parent, call.name) for call in group}
         linears = {name: layer for name, layer in called.items() if type(layer) in LINEAR_TYPES}  # not yet replaced
         weights = [_weight(linear) for linear in linears.values()]
-        if not weights or (len(weights) == 1 and not weights[0].is_cpu):
+        if not weights or (len(weights) == 1 and not weights[0].is_cpu and not quantized):
             continue
         fused = _fuse(weights, [linear.bias for linear in linears.values()], quantized, reused)
         replacements = FusedPart.split(fused, [len(weight) for weight in weights]) if len(weights) > 1 else [fused]
@@ -109,8 +113,12 @@ def _fuse(weights: Sequence[Tensor], biases: Sequence[Tensor | None], quantized:
     if any(part is not None for part in biases):
         parts = zip(weights, biases, strict=True)
         bias = torch.cat([own.new_zeros(len(own)) if part is None else part.detach() for own, part in parts])
-    if not weight.is_cpu:
+    if not weight.is_cpu and not quantized:
         return plain_linear(weight, bias)
+    if not weight.is_cpu:
+        from eagle.backends.cuda.linear import Int8Linear
+
+        return Int8Linear(weight, bias)
     from eagle.backends.cpu.modules import PackedLinear
 
     return PackedLinear(weight, bias, quantized, reused)

@@ -23,7 +23,7 @@ class Tuning:
 
     kernel: str = EAGER_KERNEL
     packed: bool = False  # linear layers are fused, and on a CPU packed
-    quantized: bool = False  # packed weights are rounded to 8 bits, and products are of integers
+    quantized: bool = False  # packed weights are rounded to 8 bits
     recorded: bool = False  # on a CPU, a whole pass is one call of our kernels
     compiled: bool = False  # each layer goes through torch.compile, unless the pass is recorded
     graphs: bool = False  # on a GPU, a whole round is one CUDA graph

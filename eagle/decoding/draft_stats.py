@@ -1,5 +1,6 @@
 """What `decode=auto` has learnt about a head's drafts."""
 
+import math
 from collections import defaultdict
 
 import numpy as np
@@ -14,8 +15,10 @@ USUAL_CHILD_CHANCES = (0.5, 0.12)
 PRIOR_TRIES = 6.0  # how many observations the head's own word is worth
 
 TRIAL_ROUNDS = 6  # that are drafted before drafting may be paused
-SHORTEST_PAUSE, LONGEST_PAUSE = 32, 1024  # rounds
+SHORTEST_PAUSE, LONGEST_PAUSE = 128, 1024  # rounds at batch 1
+LONGEST_PAUSE_FACTOR = 8  # in a batch, a trial costs more rounds, since the head must first read every sequence
 MARGIN = 1.05  # the speed-up that repays the head for also reading each prompt
+DOUBT = 0.3  # how far below the truth one round's expected speed-up can lie
 MEMORY = 0.97  # of the running averages, per round
 
 
@@ -91,11 +94,12 @@ class DraftStats:
         """Whether the latest drafts are among the first, which decide if drafting goes on."""
         return self.rounds <= TRIAL_ROUNDS and not self.paused
 
-    def should_draft(self, expected_speedup: float) -> bool:
+    def should_draft(self, expected_speedup: float, batch_size: int) -> bool:
         """Drafting that does not pay is paused, and retried at ever longer intervals in case the text gets easier."""
-        if self.rounds >= TRIAL_ROUNDS and expected_speedup < MARGIN:
+        doubt = 0 if self.paused else DOUBT / math.sqrt(max(self.rounds, 1))
+        if self.rounds >= TRIAL_ROUNDS and expected_speedup + doubt < MARGIN:
             self._paused_rounds += 1
-            if self._paused_rounds <= self._pause_length:
+            if self._paused_rounds <= self._pause_length * min(batch_size, LONGEST_PAUSE_FACTOR):
                 return False
             self.rounds = 1
             self._pause_length = min(2 * self._pause_length, LONGEST_PAUSE)

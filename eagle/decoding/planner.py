@@ -151,7 +151,7 @@ class Planner:
         timed = (decode.batch_size, plan.head and len(plan.head.vocabulary), plan.in_graphs)
         if timed not in self._costs:
             self._costs[timed] = self._find_costs(plan, decode.batch_size)
-        stats = self._stats.setdefault((decode.batch_size, decode.temperature > 0, plan.head), DraftStats())
+        stats = self._stats.setdefault((decode.temperature > 0, plan.head), DraftStats())
         sizes = graph_sizes(plan.shape) if plan.in_graphs else None
         return TreeSizeTuner(plan.shape, sizes, self._costs[timed], self._calibration, stats, self.target.device)
 

@@ -77,7 +77,7 @@ class TreeSizeTuner(SizePolicy):
             self._batch_size = batch_size
             self._sampled = sampled
             self._estimate()
-        return self._with_head if self.stats.should_draft(self._speedup) else self._without_head
+        return self._with_head if self.stats.should_draft(self._speedup, len(sequences)) else self._without_head
 
     def learn(self, report: RoundReport) -> None:
         draft = report.draft

@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from eagle.backends import Pass, Prepared, prepare
+from eagle.backends.cuda import has_triton
 from eagle.backends.packing import plain_linear
 from eagle.config import DecodeConfig
 from eagle.decoding import DraftContext, Drafter
@@ -18,7 +19,7 @@ from eagle.target import Target
 class PreparedHead:
     """A copy of a head in the target's dtype, with the speed passes that suit the target.
 
-    On a CPU, packed weights are rounded to 8 bits. With `frequent`, a head that has the whole vocabulary drafts only
+    Packed weights are rounded to 8 bits. With `frequent`, a head that has the whole vocabulary drafts only
     frequent tokens. Either can change a draft, but never the output.
     """
 
@@ -29,7 +30,8 @@ class PreparedHead:
         self.drafter_type: type[Drafter] = head.drafter_type
         wanted = target.prepare()
         target.prepare_taps(self.arch.taps)
-        wanted = replace(wanted, quantized=wanted.packed and target.device.type == "cpu")
+        has_int8_kernel = target.device.type == "cpu" or (has_triton(target.device) and target.dtype.itemsize == 2)
+        wanted = replace(wanted, quantized=wanted.packed and has_int8_kernel)
 
         module = _copy(head).to(target.device, target.dtype).eval().requires_grad_(False)
         module.attach(target)

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from eagle.attention import AttentionMetadata, CacheSpans, KVCache, Span
 from eagle.backends import TOLERANCE, relative_error
+from eagle.backends.flash import PAGE_SLOTS
 from eagle.errors import UserError
 
 if TYPE_CHECKING:
@@ -43,7 +44,7 @@ class Reference:
         """Run the prefix into a cache, and then both endings as one tree."""
         device = target.device
         length = len(self.prefix)
-        cache = KVCache(target.specs, length + 4)
+        cache = KVCache(target.specs, PAGE_SLOTS)
         empty = CacheSpans.of([Span(0, 0, cache.slots)], device)
         target.forward(self.prefix, cache, AttentionMetadata.causal(empty, [length]))
 

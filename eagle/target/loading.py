@@ -99,7 +99,7 @@ def load_chat(settings: TargetConfig) -> Chat:
     return Chat(_tokenizer(settings), frozenset(), settings.template_args)
 
 
-def load_target(settings: TargetConfig) -> Target:
+def load_target(settings: TargetConfig, prepared: bool = False) -> Target:
     """Load the model and its tokenizer, and make a `Target` of them."""
     name = canonical_name(settings)
     config = read_config(settings)
@@ -109,7 +109,7 @@ def load_target(settings: TargetConfig) -> Target:
     model = load_stored(load, narrow_dtype) if narrow_dtype else load()
     tokenizer = _tokenizer(settings)
     identity = Identity.of(_saved_tensors(name, config), tokenizer, config)
-    target = Target(model, tokenizer, settings, name, identity)
+    target = Target(model, tokenizer, settings, name, identity, prepared)
     target.stored_dtype = stored_dtype
     return target
 

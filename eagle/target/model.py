@@ -1,7 +1,7 @@
 """The target: a stock transformers model that takes its attention from the caller."""
 
-from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict
 from functools import partial
 from itertools import accumulate, pairwise
@@ -13,7 +13,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from transformers.core_model_loading import revert_weight_conversion
 
 from eagle.attention import WARM_BYTES, Attention, AttentionMetadata, CacheSpans, KVCache, Span, upload
-from eagle.backends import Pass, Prepared, Tuning, choose_kernel, choose_tuning, prepare
+from eagle.backends import Pass, Prepared, Tuning, choose_kernels, choose_tuning, fastest_kernel, prepare
 from eagle.backends.flash import PAGE_SLOTS
 from eagle.backends.stored import StoredLinear
 from eagle.config import DecodeConfig, TargetConfig
@@ -40,8 +40,12 @@ class Target:
         settings: TargetConfig | None = None,
         name: str | None = None,
         identity: Identity | None = None,
+        prepared: bool = False,
     ) -> None:
-        """`identity` is that of the model's files. Without it, the weights in memory count, as they would be saved."""
+        """`identity` is that of the model's files. Without it, the weights in memory count, as they would be saved.
+
+        A target that is `prepared` at once is checked on its tuned path, which is quicker.
+        """
         if identity is None:
             as_saved = revert_weight_conversion(model, model.state_dict())
             identity = Identity.of(as_saved.items(), tokenizer, model.config)
@@ -61,18 +65,27 @@ class Target:
         self.output: nn.Module = model.get_output_embeddings()
         # `prepare` may replace the layer in this holder, and leaves `output` as it is for training.
         self.decoding_output = nn.Sequential(self.output)
-        self._kernel = choose_kernel(self.settings.kernel, self.device, self.dtype)
+        self._kernels = choose_kernels(self.settings.kernel, self.device, self.dtype)
         self._wanted_tuning: Tuning | None = None
         self._read_cache: KVCache | None = None
-        try:
-            self._connect()
-        except ValueError as error:
-            raise UserError(f"{self.name} ({type(model).__name__}) cannot be a target: {error}") from error
-        if self.settings.quantize:  # it changes the results, so it cannot wait until speed matters
+        with self._refusing():
+            reference = self._connect()
+        if prepared and not self.settings.quantize:
+            self.prepare()
+        with self._refusing():
+            reference.check(self)
+        if self.settings.quantize:  # only now, since rounding would blunt the check
             self.prepare()
 
-    def _connect(self) -> None:
-        """Route the model's attention to ours, and check that its logits stay the same."""
+    @contextmanager
+    def _refusing(self) -> Iterator[None]:
+        try:
+            yield
+        except ValueError as error:
+            raise UserError(f"{self.name} ({type(self.model).__name__}) cannot be a target: {error}") from error
+
+    def _connect(self) -> Reference:
+        """Route the model's attention to ours. Returns the logits that it gave before."""
         reference = Reference(self)
         self.vocab_size = reference.vocab_size
         self.fingerprint = reference.fingerprint
@@ -82,7 +95,7 @@ class Target:
         logits_pass = Pass(lambda _, final: [self.decoding_output(final)], self._example_states, recordable=False)
         tunable = nn.ModuleList([self.layers, self.decoding_output])
         self.backend = Prepared(self.name, tunable, {(): self._pass(()), "logits": logits_pass}, self.specs)
-        reference.check(self)
+        return reference
 
     def prepare(self) -> Tuning:
         """Apply the speed passes that suit this machine, once. They replace layers of the model with equal ones.
@@ -91,7 +104,8 @@ class Target:
         """
         if self._wanted_tuning is None:
             run = partial(self.backend.run_examples, (), 2)
-            self._wanted_tuning = choose_tuning(self.settings, self._kernel, self.model, self.device, run)
+            kernel = fastest_kernel(self._kernels, self.specs)
+            self._wanted_tuning = choose_tuning(self.settings, kernel, self.model, self.device, run)
             prepare(self.backend, self._wanted_tuning, list(self.layers))
         # Only in a recorded pass is a token's result the same in every batch and tree, to the bit that rounding needs.
         if self.settings.quantize and not self.backend.tuning.recorded:

@@ -7,13 +7,13 @@ from eagle.attention import AttentionMetadata, CachedAttention, CacheSpans, KVCa
 from eagle.backends import cpu
 from eagle.backends.flash import PAGE_SLOTS
 from eagle.backends.flash_unroll import FlashUnroll
-from eagle.backends.kernels import KERNELS, choose_kernel, describe_kernel, kernel_for_layer
+from eagle.backends.kernels import KERNELS, choose_kernels, describe_kernel, kernel_for_layer
 from tests.reference import one_query
 
 CPU = torch.device("cpu")
 RUNNABLE = [("cpu", torch.float32, name) for name in ("dense", "sdpa", "torch_flash", *["native"] * cpu.SUPPORTED)]
 if torch.cuda.is_available():
-    RUNNABLE += [("cuda", torch.bfloat16, name) for name in ("sdpa", "torch_flash", "flash_attn")]
+    RUNNABLE += [("cuda", torch.bfloat16, name) for name in ("sdpa", "torch_flash", "flash_attn", "triton")]
 
 
 @pytest.mark.parametrize("extra", [{}, {"window": 4}, {"softcap": 2.0}, {"sinks": torch.arange(4.0)}], ids=str)
@@ -78,6 +78,6 @@ def test_flash_unroll_has_the_outputs_and_gradients_of_the_dense_one(device):
 
 def test_a_kernel_that_cannot_run_is_refused_and_reports_name_those_that_do():
     with pytest.raises(ValueError, match="flash_attn cannot run on cpu"):
-        choose_kernel("flash_attn", CPU, torch.float32)
+        choose_kernels("flash_attn", CPU, torch.float32)
     specs = [LayerSpec(2, 16, 1.0, torch.float32, CPU, window) for window in (None, 8)]
     assert describe_kernel("torch_flash", specs) == "sdpa+torch_flash"

@@ -10,7 +10,7 @@ import torch
 
 from eagle.attention import AttentionMetadata, CachedAttention, CacheSpans, KVCache, LayerSpec, Span
 from eagle.attention.dense import dense
-from eagle.backends.cuda import attention, logits
+from eagle.backends.cuda import attention, linear, logits
 from eagle.backends.sampling import DEFINITIONS
 
 ON_GPU = torch.cuda.is_available()
@@ -96,3 +96,16 @@ def test_the_nucleus_is_the_one_that_sorting_gives():
         ]
         expected = DEFINITIONS["nucleus_floor"](values.double(), *settings)
         assert torch.equal(values >= logits.nucleus_floor(values, *settings), values >= expected)
+
+
+def test_an_8_bit_layer_multiplies_by_its_rounded_weights():
+    rng = random.Random(0)
+    torch.manual_seed(0)
+    for _ in range(8):
+        inputs, outputs, tokens = rng.choice([8, 100, 256, 600]), rng.randint(1, 70), rng.choice([1, 8, 17, 70])
+        weight, x, bias = (torch.randn(n, inputs).to(DEVICE, torch.float16) for n in (outputs, tokens, outputs))
+        bias = rng.choice([None, bias[:, 0].contiguous()])
+        layer = linear.Int8Linear(weight, bias)
+        assert (layer.weight - weight).abs().max() <= 0.6 * weight.abs().max() / 127
+        expected = x.double() @ layer.weight.double().T + (0 if bias is None else bias)
+        assert (layer(x) - expected).norm() < 1e-3 * expected.norm()

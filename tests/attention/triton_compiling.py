@@ -15,19 +15,20 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from eagle.attention import AttentionMetadata, CacheSpans, KVCache, LayerSpec, Span
-from eagle.backends.cuda import attention, logits
+from eagle.backends.cuda import attention, linear, logits
 
 
 def launch_all():
     device = torch.device("cpu")
     spec = LayerSpec(8, 128, 128**-0.5, torch.bfloat16, device)
     cache, spans = KVCache([spec], 2048), CacheSpans.of([Span(0, 1000, 2048)], device)
-    passes = [AttentionMetadata.causal(spans, [count]) for count in (1, 7, 512)]
+    passes = [AttentionMetadata.causal(spans, [count]) for count in (1, 7)]
     for nodes in (8, 32):
         passes.append(AttentionMetadata.masked(spans, torch.ones(1, nodes, nodes).bool(), torch.ones(1, nodes).long()))
     for metadata in passes:
         inputs = (torch.empty(1, metadata.counts[0], heads, 128, dtype=spec.dtype) for heads in (32, 8, 8))
         attention.TritonAttention(cache, 0, metadata, attention.attend)(*inputs)
+    linear.Int8Linear(torch.ones(4096, 4096).bfloat16(), None)(torch.ones(8, 4096).bfloat16())
     logits._likeliest(torch.empty(8, 32000), 8)
     logits.nucleus_floor(torch.empty(32, 128256), torch.zeros(()), torch.zeros(()))
 
@@ -48,12 +49,11 @@ def main(capability):
     launch_all()
     with tempfile.TemporaryDirectory() as folder:
         for kernel in kernels.values():
-            source = Path(folder, "kernel.ptx")
-            source.write_text(kernel.asm["ptx"])
-            architecture = re.search(r"\.target (\w+)", kernel.asm["ptx"])[1]
-            command = [triton.knobs.nvidia.ptxas.path, "-v", f"-arch={architecture}", source, "-o", f"{source}.o"]
-            report = subprocess.run(command, capture_output=True, text=True, check=True).stderr
-            registers, spilled = (re.search(rf"(\d+) {what}", report)[1] for what in ("registers", "bytes spill"))
+            binary = Path(folder, "kernel.cubin")
+            binary.write_bytes(kernel.asm["cubin"])
+            command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", binary]
+            report = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+            registers, spilled = (re.search(rf"{what}:(\d+)", report)[1] for what in ("REG", "STACK"))
             print(kernel.name, registers, spilled, kernel.metadata.shared)
 
 

@@ -58,6 +58,20 @@ def test_a_kernel_that_has_become_wrong_is_replaced(small, monkeypatch, caplog):
     assert "differs from the eager one by 1.0%" in caplog.text
 
 
+def test_of_several_kernels_the_fastest_that_is_right_runs(target, monkeypatch, caplog):
+    caplog.set_level("INFO")
+    monkeypatch.setattr(
+        kernels, "_time_kernel", lambda name, _: {"torch_flash": 1e-3, "sdpa": 2e-3, "dense": 3e-3}[name]
+    )
+    names = ["dense", "flash_attn", "sdpa", "torch_flash"]
+    monkeypatch.setitem(sys.modules, "flash_attn", SimpleNamespace())  # as flash-attn 4 leaves it
+    assert kernels.fastest_kernel(names, target.specs) == "torch_flash"
+    assert "runs without the attention kernel flash_attn" in caplog.text
+    assert "kernel torch_flash; a round's takes dense 3.00 ms, sdpa 2.00 ms, torch_flash 1.00 ms" in caplog.text
+    monkeypatch.setitem(kernels.KERNELS, "torch_flash", lambda *arguments: flash.torch_flash(*arguments) * 1.01)
+    assert kernels.fastest_kernel(names, target.specs) == "sdpa"
+
+
 @needs_kernels
 def test_packing_that_changes_the_result_is_undone(small, monkeypatch, caplog):
     fuse = packing._fuse

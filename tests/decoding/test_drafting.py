@@ -123,6 +123,7 @@ def test_auto_stops_running_a_useless_head(target, monkeypatch):
 
 def test_a_prefix_is_reused_while_drafting_is_paused(stock, target, monkeypatch):
     with_costs(monkeypatch, node=0.5, level=0.5)
+    monkeypatch.setattr("eagle.decoding.draft_stats.SHORTEST_PAUSE", 32)
     head, drafts = counting_drafts(tiny.head(target))
     engine = Engine(target, head)
     prefixes = PrefixCache(1000)

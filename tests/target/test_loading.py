@@ -71,11 +71,12 @@ def test_weights_that_were_read_into_memory_are_never_dropped(tmp_path, monkeypa
     assert isinstance(check_features(tmp_path).output, StoredLinear)
 
 
-def test_the_load_time_check_still_runs(tmp_path, monkeypatch):
+@pytest.mark.parametrize("quantize", [None, "int8"])
+def test_the_load_time_check_still_runs(tmp_path, monkeypatch, quantize):
     tiny.save(tiny.model(num_hidden_layers=2).bfloat16(), tmp_path)
     monkeypatch.setattr("eagle.target.model.Target.finish_logits", lambda _, logits: logits * 1.01)
     with pytest.raises(UserError, match="differ from its own forward pass"):
-        load_target(TargetConfig(str(tmp_path)))
+        Engine.from_pretrained(target=TargetConfig(str(tmp_path), quantize=quantize))
 
 
 @pytest.mark.parametrize("kind", ["eagle1", "eagle3"])

@@ -85,7 +85,12 @@ def _scales_by_output(scales: Tensor) -> Tensor:
 
 
 def _fill(place: Tensor, rows: Tensor) -> None:
-    place.copy_(rows.contiguous().view(place.dtype).view(place.shape))
+    items = rows.contiguous().view(place.dtype).view(place.shape)
+    if place.dtype != torch.bfloat16:
+        place.copy_(items)
+        return
+    for half in range(2):  # in one copy, torch's innermost loop would be over just these two
+        place[:, half].copy_(items[:, half])
 
 
 def _quantize(rows: Tensor) -> tuple[Tensor, Tensor]:

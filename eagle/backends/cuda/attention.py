@@ -71,8 +71,8 @@ def _block_sizes(rows: int, vector_bytes: int) -> tuple[int, int, int, int]:
     if vector_bytes > 256:
         return 16, 32 if vector_bytes <= 512 else 16, 4, 2
     if rows >= 512:
-        return 128, 64, 8, 3
-    return min(max(16, triton.next_power_of_2(rows)), 64), 64, 4, 3
+        return 128, 64, 8, 2
+    return (16 if rows <= 16 else 32), 64, 4, 3
 
 
 @cache

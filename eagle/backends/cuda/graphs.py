@@ -1,6 +1,8 @@
 """CUDA graphs. A function in one may not read its tensors' values on the host."""
 
-from collections.abc import Callable
+import gc
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -30,7 +32,7 @@ class CudaGraphs(Graphs):
             self._stream = self._stream or torch.cuda.Stream()
             result = function()  # which also compiles and loads whatever it needs
             graph = torch.cuda.CUDAGraph()
-            with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
+            with _no_collection(), torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
                 outputs = function()
         self._pool = graph.pool()
 
@@ -39,3 +41,15 @@ class CudaGraphs(Graphs):
             return outputs
 
         return result, replay
+
+
+@contextmanager
+def _no_collection() -> Iterator[None]:
+    """The garbage collector might destroy an older graph, which would spoil the capture."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

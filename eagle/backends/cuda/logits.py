@@ -8,7 +8,7 @@ from torch import Tensor
 from eagle.backends.noise import add_noise
 
 RANK_CHUNK = 2048  # logits that one program ranks
-NUCLEUS_CHUNK = 16384  # that the one program of a row reads at a time
+NUCLEUS_CHUNK = 8192  # that the one program of a row reads at a time
 NOTHING = tl.constexpr(float("-inf"))
 
 
@@ -46,7 +46,7 @@ def nucleus_floor(logits: Tensor, floor: Tensor, top_p: Tensor) -> Tensor:
     settings = (setting.float().expand_as(out).contiguous() for setting in (floor, top_p))
     chunk = min(NUCLEUS_CHUNK, triton.next_power_of_2(size))
     with torch.cuda.device_of(logits):
-        _nucleus[(out.numel(),)](logits.contiguous(), *settings, out, size, chunk, num_warps=max(1, chunk // 512))
+        _nucleus[(out.numel(),)](logits.contiguous(), *settings, out, size, chunk, num_warps=max(1, chunk // 256))
     return out
 
 
