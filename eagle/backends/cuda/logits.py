@@ -12,7 +12,7 @@ NUCLEUS_CHUNK = 8192  # that the one program of a row reads at a time
 NOTHING = tl.constexpr(float("-inf"))
 
 
-_add_noise = torch.compile(add_noise, dynamic=True, fullgraph=True)
+_add_noise = torch.compile(add_noise, dynamic=True)
 
 
 def perturb(logits: Tensor, floor: Tensor, tokens: Tensor, seeds: Tensor, positions: Tensor) -> Tensor:
