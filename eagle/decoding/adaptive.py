@@ -1,6 +1,7 @@
 """The shape of a round that can look at its draft: it drafts a level, and verifies a node, only if that pays."""
 
 from dataclasses import dataclass, field, replace
+from itertools import accumulate
 from typing import NamedTuple
 
 import torch
@@ -10,6 +11,8 @@ from torch import Tensor
 from eagle.decoding.draft_stats import calibration_bins
 from eagle.decoding.shapes import Draft, TreeShape
 from eagle.decoding.tree import Tree
+
+LEAST_GAIN = 0.1  # of a plain round's tokens; a smaller one would go to making the draft
 
 
 class Estimates(NamedTuple):
@@ -44,6 +47,13 @@ class AdaptiveTree(TreeShape):
         value_with = self._values(torch.cat([tree.scores, hoped.flatten(1)], 1)).amax()
         value_without = self._values(tree.scores).amax()
         return best if value_with - value_without > self.estimates.level_price else None
+
+    def could_pay(self, scores: list[list[float]]) -> bool:
+        if self.depth:  # there is a draft anyway
+            return True
+        plain, *prices = self.estimates.verify_prices.tolist()
+        gains = accumulate(map(sum, zip(*scores, strict=True)))
+        return any(gain - (price - plain) > LEAST_GAIN * plain for gain, price in zip(gains, prices, strict=False))
 
     def finish(self, tree: Tree) -> Draft:
         order = tree.best_first()

@@ -14,6 +14,7 @@ BINS = 16
 USUAL_CHILD_CHANCES = (0.5, 0.12)
 PRIOR_TRIES = 6.0  # how many observations the head's own word is worth
 
+GOOD_CHANCE = 0.75  # of each draft token of a good head; where even that would not pay, drafting starts paused
 TRIAL_ROUNDS = 6  # that are drafted before drafting may be paused
 SHORTEST_PAUSE, LONGEST_PAUSE = 128, 1024  # rounds at batch 1
 LONGEST_PAUSE_FACTOR = 8  # in a batch, a trial costs more rounds, since the head must first read every sequence
@@ -79,7 +80,9 @@ class DraftStats:
     """Running averages of what drafts have been like, which say whether the next one would pay."""
 
     def __init__(self) -> None:
-        self.expected_tokens = np.ones(MAX_NODES)  # per sequence, from a draft's best 1, 2, ... nodes
+        self.expected_tokens = np.cumsum(
+            GOOD_CHANCE ** np.arange(MAX_NODES)
+        )  # per sequence, from the best 1, 2, ... nodes
         self.levels = 1.0
         self.rounds = 0  # that were drafted since the latest pause
         self._paused_rounds = 0
@@ -96,8 +99,8 @@ class DraftStats:
 
     def should_draft(self, expected_speedup: float, batch_size: int) -> bool:
         """Drafting that does not pay is paused, and retried at ever longer intervals in case the text gets easier."""
-        doubt = 0 if self.paused else DOUBT / math.sqrt(max(self.rounds, 1))
-        if self.rounds >= TRIAL_ROUNDS and expected_speedup + doubt < MARGIN:
+        doubt = 0 if self.paused or not self.rounds else DOUBT / math.sqrt(self.rounds)
+        if not 0 < self.rounds < TRIAL_ROUNDS and expected_speedup + doubt < MARGIN:
             self._paused_rounds += 1
             if self._paused_rounds <= self._pause_length * min(batch_size, LONGEST_PAUSE_FACTOR):
                 return False

@@ -49,6 +49,10 @@ class TreeShape:
         """All of the head's candidates -> its draft."""
         return tree
 
+    def could_pay(self, scores: list[list[float]]) -> bool:
+        """Whether a branch for each sequence, with these path scores, is worth adding to the draft."""
+        return True
+
     def finish(self, tree: Tree) -> Draft:
         """`tree` holds what all drafters have proposed."""
         return Draft(tree, min(self.depth, tree.height))

@@ -64,7 +64,7 @@ class TreeSizeTuner(SizePolicy):
 
     @property
     def paused(self) -> bool:
-        return self.stats.paused
+        return self.stats.paused or not self.stats.rounds
 
     def plan(self, sequences: list[Sequence]) -> TreeShape:
         batch_size = len(sequences) if self.sizes is None else padded_batch_size(len(sequences))
@@ -87,7 +87,9 @@ class TreeSizeTuner(SizePolicy):
             if draft.bins is None:
                 bins, scores = self._calibrate(draft.tree, len(report.updates))
             else:
-                bins, scores = draft.bins.cpu().numpy(), draft.tree.scores.cpu().numpy()
+                bins = draft.bins.cpu().numpy()
+                # Other drafters go on while the head is paused, so their nodes say nothing for it.
+                scores = draft.tree.scores.cpu().numpy() * (draft.tree.sources.cpu().numpy() <= HEAD)
             best_first = np.sort(scores)[:, ::-1][:, : self.largest.nodes]
             self.stats.record_draft(best_first.sum(0).cumsum() / len(scores), draft.levels)
             self.calibration.learn(self._sampled, draft.tree, bins, report.updates)
@@ -119,9 +121,8 @@ class TreeSizeTuner(SizePolicy):
         self._speedup = rates.max() / plain_rate
 
         if self.sizes is None:
-            shape = self._adaptive_tree(verify_seconds, max(rates.max(), plain_rate))
-            self._with_head = shape
-            self._without_head = replace(shape, depth=0)
+            self._with_head = self._adaptive_tree(verify_seconds, max(rates.max(), plain_rate))
+            self._without_head = replace(self._adaptive_tree(verify_seconds, plain_rate), depth=0)
         else:  # with nothing known yet, a middling tree shows the most
             self._with_head = self.sizes[rates.argmax() if self.stats.rounds else len(self.sizes) // 2]
             self._width = self._with_head.branches

@@ -73,7 +73,7 @@ class PromptLookup(Drafter):
             self._hits[min(length, LONGEST_MATCH)] += 1
 
     def prepare(self, sequences: list[Sequence], budget: DraftBudget) -> tuple[Tensor, Tensor] | None:
-        """The tokens and scores for `Tree.graft`, if any sequence has a match."""
+        """The tokens and scores for `Tree.graft`, if the sequences have matches that are worth it."""
         self._proposals = {sequence: self._find(sequence) for sequence in sequences}
         proposals = list(self._proposals.values())
         size = max(len(proposal.tokens) for proposal in proposals)
@@ -84,6 +84,8 @@ class PromptLookup(Drafter):
             proposals += [_Proposal(0, [], 0)] * (budget.graph.batch_size - len(proposals))
         branches = [proposal.tokens + [-1] * (size - len(proposal.tokens)) for proposal in proposals]
         scores = [self._path_scores(proposal.match_length, size) for proposal in proposals]
+        if not budget.shape.could_pay(scores):
+            return None
         device = self.context.target.device
         return upload(branches, device), upload(scores, device)
 

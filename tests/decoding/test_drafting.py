@@ -96,7 +96,7 @@ def test_auto_drafts_less_as_nodes_cost_more_or_the_batch_grows(target, trained_
     for node, batch_size in ((0.001, 1), (0.03, 1), (0.03, 16), (30, 1)):
         with_costs(monkeypatch, node, level=0.02)
         sizes.append(np.mean([r.drafted for r in auto_rounds(target, trained_head, batch_size=batch_size)]))
-    assert sizes == sorted(sizes, reverse=True)
+    assert sizes[0] > sizes[1] > sizes[2]
     assert sizes[0] > 30 > 4 > sizes[2]
     assert sizes[3] < 0.05
 
@@ -119,6 +119,25 @@ def test_auto_stops_running_a_useless_head(target, monkeypatch):
     rounds = auto_rounds(target, head)
     assert np.mean([r.drafted for r in rounds]) < 0.2
     assert 0 < len(drafts) < 0.1 * len(rounds)
+
+
+def test_where_even_a_good_head_would_not_pay_nothing_is_drafted_or_read(target, trained_head, monkeypatch):
+    with_costs(monkeypatch, node=1.0, level=0.1)
+    monkeypatch.setattr(AutoregressiveDrafter, "_read", lambda *_: pytest.fail("the head ran"))
+    prompts = [f"question {n}" for n in range(8)]
+    found = Engine(target, trained_head).generate(prompts, batch_size=8, max_new_tokens=4, lookup=True)
+    assert {r.drafted for g in found for r in g.rounds} == {0}
+
+
+def test_a_useless_head_gets_no_credit_for_lookups_tokens(monkeypatch):
+    with_costs(monkeypatch, node=0.05, level=0.1)
+    target = tiny.target(
+        tiny.model(num_hidden_layers=2, initializer_range=0.01, tie_word_embeddings=True)
+    )  # it repeats
+    head, drafts = counting_drafts(tiny.head(target, draft_vocab_size=8))
+    rounds = auto_rounds(target, head, lookup=True)
+    assert sum(r.lookup for r in rounds) > len(rounds)
+    assert len(drafts) < 0.4 * len(rounds)
 
 
 def test_a_prefix_is_reused_while_drafting_is_paused(stock, target, monkeypatch):

@@ -102,7 +102,8 @@ def test_graphs_outlive_a_call_even_an_abandoned_one_but_not_their_cache(small, 
     assert len(captures) > 1
 
 
-def test_auto_measures_its_costs_in_graphs_and_keeps_the_text(small, captures):
+def test_auto_measures_its_costs_in_graphs_and_keeps_the_text(small, captures, monkeypatch):
+    monkeypatch.setattr("eagle.decoding.draft_stats.MARGIN", 0)  # so that it drafts, whatever the costs are
     _, engine = engines(small)
     found = engine.generate([1, 2, 3], depth=2, branches=2, nodes=4, max_new_tokens=60)
     assert found.token_ids == tiny.greedy(small, [1, 2, 3], 60)
