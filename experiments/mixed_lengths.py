@@ -69,7 +69,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("checkpoint")
     parser.add_argument("--long", type=int, default=7500, help="tokens in the long prompt")
-    parser.add_argument("--cap", type=float, default=5.7, help="GiB of address space")
+    parser.add_argument("--cap", type=float, default=8.0, help="GiB of address space; importing torch takes 3.1")
     arguments = parser.parse_args()
 
     engine = Engine.from_pretrained(arguments.checkpoint)

@@ -7,6 +7,7 @@ import psutil
 import torch
 
 CGROUPS = Path("/sys/fs/cgroup")
+THREAD_ADDRESSES = 2**29  # that the stacks and heaps of a server's threads reserve, without using the memory
 
 
 def free_memory(device: torch.device) -> int:
@@ -21,7 +22,8 @@ def free_memory(device: torch.device) -> int:
     if hasattr(psutil, "RLIMIT_AS"):
         address_space, _ = process.rlimit(psutil.RLIMIT_AS)
         if address_space != psutil.RLIM_INFINITY:
-            free.append(address_space - used.vms)
+            unmapped = address_space - used.vms
+            free.append(max(unmapped - THREAD_ADDRESSES, unmapped // 4))
     return max(0, min(free))
 
 

@@ -131,7 +131,7 @@ def test_the_history_is_not_computed_again(stock, target, trained_head, monkeypa
     known = 0
     for text, is_paused in zip(("abab" * 10, "two", "three"), paused, strict=True):
         monkeypatch.setattr(DraftStats, "paused", is_paused)
-        monkeypatch.setattr(DraftStats, "should_draft", lambda self, expected_speedup: not self.paused)
+        monkeypatch.setattr(DraftStats, "should_draft", lambda self, *_: not self.paused)
         history.append(user(text))
         prompt = target.chat.prompt_ids(history)
         answer = target.chat.decode(tiny.greedy(stock, prompt, 8))

@@ -100,19 +100,23 @@ def test_the_peak_memory_is_about_that_of_the_packed_weights(tmp_path):
     sizes = {"hidden_size": 512, "intermediate_size": 2048, "num_hidden_layers": 32, "initializer_range": 0.02}
     tiny.save(tiny.model(**sizes).bfloat16(), tmp_path / "large")
     tiny.save(tiny.model(num_hidden_layers=1).bfloat16(), tmp_path / "small")
-    code = f"""if True:
-        from eagle import Engine, TargetConfig
-        from experiments.memory import peak, reset_peak
-        Engine.from_pretrained(target="{tmp_path}/small").generate([1, 2], max_new_tokens=2)
-        for quantize in ("int8", None):
-            before = reset_peak()
-            engine = Engine.from_pretrained(target=TargetConfig("{tmp_path}/large", quantize=quantize))
-            engine.generate([1, 2], mode="plain", max_new_tokens=2)
-            print(peak() - before)
-    """
-    done = subprocess.run([sys.executable, "-c", code], env=environment(), cwd=ROOT, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
     file_mib = (tmp_path / "large" / "model.safetensors").stat().st_size / 2**20
-    quantized, exact = (float(line) / file_mib for line in done.stdout.split())
-    assert quantized < exact - 0.2
+
+    def peak_over_file_size(quantize):
+        """Each in a new process, after a small model has paid the one-time costs."""
+        code = f"""if True:
+            from eagle import Engine, TargetConfig
+            from experiments.memory import peak, reset_peak
+            for size in ("small", "large"):
+                before = reset_peak()
+                engine = Engine.from_pretrained(target=TargetConfig("{tmp_path}/" + size, quantize={quantize!r}))
+                engine.generate([1, 2], mode="plain", max_new_tokens=2)
+            print(peak() - before)
+        """
+        done = subprocess.run([sys.executable, "-c", code], env=environment(), cwd=ROOT, capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+        return float(done.stdout) / file_mib
+
+    quantized, exact = peak_over_file_size("int8"), peak_over_file_size(None)
+    assert quantized < 1.4  # int8 weights beside the file's own would be 1.5
     assert 0.9 < exact < 1.8  # an fp32 copy alone would be 2

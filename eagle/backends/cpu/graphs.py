@@ -24,7 +24,7 @@ from eagle.backends.graphs import Graphs
 
 aten = torch.ops.aten
 
-MOST_BYTES = 2**27  # in the buffers of all graphs
+MOST_BYTES = 2**26  # in the buffers of all graphs
 READS = {aten.item, aten.is_nonzero, aten._local_scalar_dense}
 READ_ONLY_SHAPES = {aten.zeros_like, aten.ones_like, aten.full_like, aten.new_zeros, aten.new_ones, aten.new_full}
 
@@ -37,6 +37,10 @@ class CpuGraphs(Graphs):
     def _is_full(self) -> bool:
         tapes = (graph.replay for graph in self._graphs.values())
         return super()._is_full() or sum(tape.bytes for tape in tapes if isinstance(tape, _Tape)) > MOST_BYTES
+
+
+def is_capturing() -> bool:
+    return _capture.get() is not None
 
 
 def run_launch(call: Callable[[], object], tensors: Sequence[Tensor], kept: object) -> None:

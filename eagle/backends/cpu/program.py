@@ -1,6 +1,7 @@
 """A pass that is recorded on one token, and replayed for any number of tokens in one call."""
 
 import math
+import threading
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 
@@ -9,10 +10,13 @@ from torch import Tensor
 from torch.nn.modules.module import register_module_forward_hook
 
 from eagle.attention import AttentionMetadata, KVCache, LayerSpec
+from eagle.backends.cpu.graphs import is_capturing
 from eagle.backends.cpu.recorder import RecordedStep, Recorder, storage
 from eagle.backends.cpu.runtime import CacheAccess, empty, launch
 from eagle.backends.cpu.simd import CACHE_LINE, FLOAT
 from eagle.backends.cpu.steps import ARGUMENTS, CONSTANTS, FRAMES, Op, table
+
+_reused = threading.local()
 
 
 class RecordedPass:
@@ -70,11 +74,20 @@ class RecordedPass:
             access = CacheAccess(cache.addresses, cache.slots, metadata)
         elif self._attends:
             raise RuntimeError("a pass that attends needs a cache and attention metadata")
-        frames = empty(tokens, self._frame_bytes // FLOAT)
+        frames = _frames(tokens, self._frame_bytes // FLOAT)
         arguments = [tensor.float().contiguous() for tensor in inputs]
         outputs = [empty(1, tokens, *shape) for shape in self._output_shapes]
         launch(self.steps, tokens, [frames, *arguments, *outputs], access)
         return outputs
+
+
+def _frames(tokens: int, floats: int) -> Tensor:
+    """Each thread reuses its own. New ones for each chunk of a prompt would leave holes between the kept features."""
+    if is_capturing():  # a graph owns its buffers, and every run of its function must do the same operations
+        return empty(tokens, floats)
+    if len(getattr(_reused, "frames", ())) < tokens * floats:
+        _reused.frames = empty(tokens * floats)
+    return _reused.frames[: tokens * floats].view(tokens, floats)
 
 
 def _needed_steps(steps: list[RecordedStep], outputs: Sequence[Tensor]) -> list[RecordedStep]:
